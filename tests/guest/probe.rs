@@ -1,0 +1,85 @@
+//! A workload for the kernel tests. It takes its steps in order, then prints what the kernel gave it as one line of JSON.
+//!
+//! | Step | Effect |
+//! | --- | --- |
+//! | `huge=PAGE:BYTES` | Maps BYTES of hugepages of PAGE bytes, and touches them |
+//! | `touch=BYTES` | The same with ordinary pages |
+//! | `wait` | Waits for a line on the standard input, or for its end |
+//! | `hold` | Stays after the report, with its mappings, until it is killed |
+
+use std::error::Error;
+use std::{env, fs, io, process, thread};
+
+use memmap2::{MmapMut, MmapOptions};
+use nix::errno::Errno;
+use serde_json::{Value, json};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+const SMALL_PAGE: usize = 4096;
+
+fn main() -> Result<()> {
+    let mut mappings = Vec::new();
+    let mut hold = false;
+    for step in env::args().skip(1) {
+        match step.split_once('=').unwrap_or((&step, "")) {
+            ("huge", sizes) => {
+                let (page, bytes) = sizes.split_once(':').ok_or("huge takes PAGE:BYTES")?;
+                mappings.push(map_and_touch(page.parse()?, bytes.parse()?));
+            }
+            ("touch", bytes) => mappings.push(map_and_touch(SMALL_PAGE, bytes.parse()?)),
+            ("wait", "") => drop(io::stdin().read_line(&mut String::new())?),
+            ("hold", "") => hold = true,
+            _ => return Err(format!("unknown step {step:?}").into()),
+        }
+    }
+    let status = fs::read_to_string("/proc/self/status")?;
+    let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+    let report = json!({
+        "pid": process::id(),
+        "cpus": field("Cpus_allowed_list:"),
+        "mems": field("Mems_allowed_list:"),
+        "cgroups": fs::read_to_string("/proc/self/cgroup")?,
+        "env_cpus": env::var("CGPIN_CPUS").ok(),
+        "env_mems": env::var("CGPIN_MEMS").ok(),
+        "mappings": mappings.iter().map(describe).collect::<Result<Vec<_>>>()?,
+    });
+    println!("{report}");
+    if hold {
+        loop {
+            thread::park();
+        }
+    }
+    Ok(())
+}
+
+fn map_and_touch(page: usize, bytes: usize) -> io::Result<MmapMut> {
+    let mut options = MmapOptions::new();
+    if page != SMALL_PAGE {
+        options.huge(u8::try_from(page.trailing_zeros()).ok());
+    }
+    let mut mapping = options.len(bytes).map_anon()?;
+    mapping.chunks_mut(page).for_each(|page| page[0] = 1);
+    Ok(mapping)
+}
+
+fn describe(mapping: &io::Result<MmapMut>) -> Result<Value> {
+    let address = match mapping {
+        Ok(mapping) => mapping.as_ptr().addr(),
+        Err(error) => {
+            return Ok(
+                json!({ "failed": format!("{:?}", Errno::from_raw(error.raw_os_error().unwrap_or(0))) }),
+            );
+        }
+    };
+    // The kernel merges neighbouring anonymous areas, so the mapping may lie inside one that starts lower.
+    let areas = fs::read_to_string("/proc/self/numa_maps")?;
+    let start = |line: &str| usize::from_str_radix(line.split(' ').next()?, 16).ok();
+    let area = areas
+        .lines()
+        .rfind(|line| start(line).is_some_and(|start| start <= address))
+        .ok_or("no such area")?;
+    let nodes: Vec<u32> =
+        area.split(' ').filter_map(|word| word.strip_prefix('N')?.split_once('=')?.0.parse().ok()).collect();
+    Ok(json!({ "on_nodes": nodes }))
+}
