@@ -1,0 +1,6 @@
+//! Tests against a real kernel. `tests/guest/run` runs them one at a time in each guest; elsewhere they are skipped.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod harness;
