@@ -29,8 +29,9 @@ pub fn skip(reason: &str) {
         env::var_os("CGPIN_TEST_REQUIRE").is_none_or(|value| value != "1"),
         "CGPIN_TEST_REQUIRE=1, but this test {reason}"
     );
+    let notice = format!("SKIPPED {}: it {reason}\n", thread::current().name().unwrap_or("a test"));
     // Not eprintln, which the test runner hides when a test passes.
-    writeln!(io::stderr(), "SKIPPED {}: it {reason}", thread::current().name().unwrap_or("a test")).unwrap();
+    io::stderr().write_all(notice.as_bytes()).unwrap();
 }
 
 /// Waits until `condition` holds. `what` completes "waiting until".
