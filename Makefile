@@ -1,0 +1,61 @@
+# make        builds target/release/cgpin and cgpind
+# make run    runs a pinned, quota-limited command and shows what the kernel enforces
+# make test   installs what is missing and runs every test; the host's cgroups are not touched
+# make lint   checks formatting and runs the linters
+#
+# A file in mk/ may add targets, and append them to TESTS or LINTS.
+
+CARGO ?= cargo
+SHARED ?= ../shared
+JOBS ?= 2
+CARGO_TARGET_DIR ?= target
+CGPIN = $(CARGO_TARGET_DIR)/debug/cgpin
+
+# Steps start in this order, JOBS at a time, and a step's output appears when it ends.
+TESTS = test-guests test-host test-real-machines test-conformance
+LINTS = lint-clippy lint-format lint-shell
+OVERLAP = --no-print-directory --jobs=$(JOBS) --output-sync=target --keep-going
+
+.PHONY: all run tools test test-build lint $(TESTS) $(LINTS)
+
+all:
+	$(CARGO) build --release
+
+run:
+	$(CARGO) build --bin cgpin
+	@scripts/demo $(CGPIN)
+
+tools:
+	@scripts/install-tools
+
+test: tools
+	@$(MAKE) --no-print-directory test-build
+	@$(MAKE) $(OVERLAP) $(TESTS)
+
+test-build:
+	$(CARGO) test --no-run
+
+test-guests:
+	tests/guest/run
+
+test-host:
+	targets=$$(scripts/host-test-targets) && $(CARGO) test --no-fail-fast --lib $$targets
+	$(CARGO) test --doc
+
+test-real-machines test-conformance: test-%: test-build
+	@if [ -d $(SHARED)/$* ]; then $(SHARED)/$*/check $(CGPIN); else echo "SKIPPED $@: there is no $(SHARED)/$*"; fi
+
+lint:
+	@$(MAKE) $(OVERLAP) $(LINTS)
+
+lint-clippy:
+	$(CARGO) clippy --all-targets -- -D warnings
+	$(CARGO) clippy --lib --no-default-features -- -D warnings
+
+lint-format:
+	$(CARGO) fmt --all --check
+
+lint-shell:
+	scripts/lint-shell
+
+include $(sort $(wildcard mk/*.mk))
