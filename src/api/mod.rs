@@ -1,0 +1,1 @@
+//! The Varlink interface, its framing and its client.

@@ -1,0 +1,52 @@
+//! The configuration file. `docs/configuration.md` describes its keys.
+
+use serde::{Deserialize, Serialize};
+
+use super::limits::MAX_CONFIG_BYTES;
+use super::{CgroupPath, Error, Result};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct Config {
+    pub cgroup: CgroupConfig,
+    #[serde(skip)]
+    pub pods: PodRules,
+    /// The text that this was parsed from, which the state file records.
+    #[serde(skip)]
+    pub source: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+pub struct CgroupConfig {
+    /// Where cgpin makes its own cgroups.
+    pub tree: Option<CgroupPath>,
+}
+
+/// How a Pod becomes a workload on this machine.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodRules {
+    pub exclusive_cpus: bool,
+    pub pin_memory: bool,
+}
+
+impl Default for PodRules {
+    fn default() -> PodRules {
+        PodRules { exclusive_cpus: true, pin_memory: true }
+    }
+}
+
+impl Config {
+    /// Checks what holds on any machine.
+    pub fn parse(text: &str) -> Result<Config> {
+        if text.len() > MAX_CONFIG_BYTES {
+            return Err(Error::invalid(format!("the configuration is longer than {MAX_CONFIG_BYTES} bytes")));
+        }
+        let config: Config = toml::from_str(text).map_err(|cause| Error::invalid(cause.to_string()))?;
+        if config.cgroup.tree.as_ref().is_some_and(CgroupPath::is_root) {
+            return Err(Error::invalid("cgroup.tree must lie below the root, such as \"/cgpin\""));
+        }
+        Ok(Config { source: text.to_owned(), ..config })
+    }
+}

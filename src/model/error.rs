@@ -1,0 +1,114 @@
+//! The one error type. Its kind is the stable part; its message names the cause and the remedy.
+
+use std::{fmt, io};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+macro_rules! error_kinds {
+    ($($(#[$doc:meta])* $kind:ident $constructor:ident,)*) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+        pub enum ErrorKind { $($(#[$doc])* $kind,)* }
+
+        impl ErrorKind {
+            pub const ALL: &[ErrorKind] = &[$(ErrorKind::$kind,)*];
+
+            /// The name in Varlink errors and JSON output.
+            pub fn name(self) -> &'static str {
+                match self { $(ErrorKind::$kind => stringify!($kind),)* }
+            }
+        }
+
+        impl Error {
+            $(pub fn $constructor(message: impl Into<String>) -> Error {
+                Error::new(ErrorKind::$kind, message)
+            })*
+        }
+    };
+}
+
+error_kinds! {
+    /// The request or file is wrong in itself.
+    InvalidInput invalid,
+    /// No such workload, member, cgroup or process.
+    NotFound not_found,
+    /// The name or cgroup belongs to another workload.
+    Conflict conflict,
+    /// The id is that of an earlier grant or binding under the same name.
+    Stale stale,
+    /// Tasks or memory are still in use.
+    Busy busy,
+    /// Refused for now: it can succeed once something is released.
+    Deferred deferred,
+    /// Refused for good: it cannot succeed on this machine with this configuration.
+    Infeasible infeasible,
+    PermissionDenied denied,
+    /// The kernel, the host or the daemon's release lacks something that the request needs.
+    Unsupported unsupported,
+    LimitExceeded limit_exceeded,
+    /// A system call failed, or the kernel does not hold what was written.
+    Kernel kernel,
+    /// The state file cannot be used or written.
+    State state,
+    /// A daemon owns the state that the embedded engine was asked to open.
+    DaemonRunning daemon_running,
+    /// The daemon cannot be reached.
+    Unavailable unavailable,
+    TimedOut timed_out,
+    /// A bug in cgpin.
+    Internal internal,
+}
+
+impl ErrorKind {
+    pub fn from_name(name: &str) -> Option<ErrorKind> {
+        Self::ALL.iter().copied().find(|kind| kind.name() == name)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
+        Error { kind, message: message.into() }
+    }
+
+    /// A failed system call. `action` reads like "cannot read /sys/…".
+    pub fn io(action: impl fmt::Display, cause: impl Into<io::Error>) -> Error {
+        let cause = cause.into();
+        match cause.kind() {
+            io::ErrorKind::PermissionDenied => Error::denied(format!("{action}: {cause}")),
+            _ => Error::kernel(format!("{action}: {cause}")),
+        }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// Says where the error arose: "member db: …".
+    #[must_use]
+    pub fn context(self, place: impl fmt::Display) -> Error {
+        Error::new(self.kind, format!("{place}: {}", self.message))
+    }
+
+    /// Adds a remedy or a consequence after the cause.
+    #[must_use]
+    pub fn note(self, note: impl fmt::Display) -> Error {
+        Error::new(self.kind, format!("{}; {note}", self.message))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

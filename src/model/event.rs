@@ -1,0 +1,49 @@
+//! What watchers and logs are told.
+
+use serde::{Deserialize, Serialize};
+
+use super::{CpuSet, Grant, Name, is_default};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum EventKind {
+    Admitted,
+    /// Resized, bound, started, topped up, or a member came or went.
+    Changed,
+    Released,
+    /// Released because its members ended.
+    Ended,
+    Degraded,
+    /// Another program's write was undone.
+    Repaired,
+    /// The hardware or the configuration changed.
+    Reconfigured,
+    /// Recovery or repair found something that an operator should know.
+    Warning,
+    /// A kind from a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Event {
+    pub kind: EventKind,
+    /// The workload, if the event is about one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub name: Option<Name>,
+    /// The grant as it is now or, after a release, as it last was.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub grant: Option<Grant>,
+    /// The new shared pool, if it changed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub shared_cpus: Option<CpuSet>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub message: Option<String>,
+}
+
+impl Event {
+    pub fn message(kind: EventKind, name: Option<Name>, message: String) -> Event {
+        Event { kind, name, grant: None, shared_cpus: None, message: Some(message) }
+    }
+}

@@ -1,0 +1,147 @@
+//! What callers see of the ledger. Later releases may add fields.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    CgroupPath, CpuSet, Enforcement, Id, Limit, Machine, Name, NodeSet, Overhead, PageSize, PodRules, Policy,
+    Resources, Role, is_default, word_enum,
+};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Grant {
+    pub name: Name,
+    pub id: Id,
+    pub owner: u32,
+    #[serde(default)]
+    pub labels: BTreeMap<String, String>,
+    pub enforcement: Enforcement,
+    pub shared_only: bool,
+    pub auto_release: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub policy: Policy,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub limits: Resources,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub overhead: Overhead,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reserve: Resources,
+    /// The parent of the members' cgroups, under `own` enforcement.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cgroup: Option<CgroupPath>,
+    /// Every CPU that the workload holds, reserved totals included.
+    pub exclusive_cpus: CpuSet,
+    /// Why the workload has less than it was granted, if it has.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub degraded: Option<String>,
+    pub members: Vec<MemberGrant>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MemberGrant {
+    pub name: Name,
+    pub role: Role,
+    /// What was asked for.
+    pub resources: Resources,
+    /// Empty on the shared pool.
+    pub exclusive_cpus: CpuSet,
+    /// Empty if memory is not pinned.
+    pub pinned_mems: NodeSet,
+    pub values: Values,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub binding_id: Option<Id>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cgroup: Option<CgroupPath>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unit: Option<String>,
+    /// Whether a task has been seen in the member's cgroup.
+    pub started: bool,
+}
+
+/// What a member's cgroup holds or, under `external` enforcement, must be given. An absent value is
+/// left as the kernel or the cgroup's maker has it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Values {
+    pub cpus: CpuSet,
+    pub mems: NodeSet,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_quota: Option<Limit>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_period: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_burst: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_weight: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpu_shares: Option<u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: Option<Limit>,
+    /// Memory and swap together.
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory_swap: Option<Limit>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub hugepages: BTreeMap<PageSize, Limit>,
+}
+
+/// A new cpuset for a member under `external` enforcement, caused by a change to something else.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Update {
+    pub name: Name,
+    pub member: Name,
+    pub cpus: CpuSet,
+    pub mems: NodeSet,
+}
+
+word_enum! {
+    CgroupMode, "cgroup mode" {
+        V1 = "v1",
+        V2 = "v2",
+        /// The controllers are on v1, and a v2 hierarchy is mounted beside them.
+        Hybrid = "hybrid",
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CgroupReport {
+    pub mode: CgroupMode,
+    /// The mount point of each controller that cgpin can use.
+    pub controllers: BTreeMap<String, String>,
+}
+
+/// The reply of `GetMachine`: the topology, what can be granted, and what is free.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct MachineReport {
+    pub machine: Machine,
+    pub cgroups: CgroupReport,
+    /// Where cgpin makes its own cgroups.
+    pub tree: CgroupPath,
+    /// The defaults, with every field that has one filled in.
+    pub policy: Policy,
+    pub pod_rules: PodRules,
+    pub reserved_cpus: CpuSet,
+    pub shared_cpus: CpuSet,
+    /// The CPUs that can be granted exclusively on the empty machine, boot-isolated ones included.
+    pub allocatable_cpus: CpuSet,
+    pub free_cpus: CpuSet,
+    pub memory: Vec<NodeMemory>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeMemory {
+    pub node: u32,
+    pub memory: Capacity,
+    pub hugepages: BTreeMap<PageSize, Capacity>,
+}
+
+/// In bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    pub allocatable: u64,
+    pub free: u64,
+}

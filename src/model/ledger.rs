@@ -1,0 +1,179 @@
+//! All workloads, with the indexes that keep a call's cost independent of their number.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::{Books, CgroupPath, CpuSet, Enforcement, Name, Shares, Workload, is_default};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Ledger {
+    workloads: HashMap<Name, Arc<Workload>>,
+    books: Books,
+    /// The workloads that hold CPUs, memory or devices.
+    holders: BTreeSet<Name>,
+    /// The workloads that have a cpuset of their own which follows the shared pool.
+    followers: BTreeSet<Name>,
+    /// How many live shared members there are of each `cpusetCpus`; `None` is the whole pool.
+    shared_members: HashMap<Option<CpuSet>, usize>,
+    /// The cgroups that are bound and not cgpin's own.
+    adopted: BTreeMap<CgroupPath, Name>,
+    /// The summed weight of the own `sharedOnly` workloads.
+    grouped_shares: u64,
+}
+
+/// Whether a workload lives under the one cpuset that all `sharedOnly` workloads of cgpin's tree share.
+pub fn is_grouped(workload: &Workload) -> bool {
+    workload.shared_only && workload.enforcement == Enforcement::Own
+}
+
+/// What a workload adds to the weight of that group.
+pub fn grouped_shares(workload: &Workload) -> u64 {
+    if is_grouped(workload) { workload.shares().unwrap_or(Shares::DEFAULT).get() } else { 0 }
+}
+
+/// The `cpusetCpus` of each member that must keep a CPU of the shared pool.
+pub fn shared_confinements(workload: &Workload) -> impl Iterator<Item = &Option<CpuSet>> {
+    let live = workload.members.iter().filter(|member| !member.retired);
+    live.filter(|member| member.is_shared()).map(|member| &member.resources.cpuset_cpus)
+}
+
+fn adopted_cgroups(workload: &Workload) -> impl Iterator<Item = &CgroupPath> {
+    let members = workload.members.iter().filter(|_| workload.enforcement != Enforcement::Own);
+    members.filter_map(|member| Some(&member.binding.as_ref()?.cgroup))
+}
+
+impl Ledger {
+    pub fn len(&self) -> usize {
+        self.workloads.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.workloads.is_empty()
+    }
+
+    pub fn get(&self, name: &Name) -> Option<&Arc<Workload>> {
+        self.workloads.get(name)
+    }
+
+    /// In no particular order.
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Workload>> {
+        self.workloads.values()
+    }
+
+    pub fn books(&self) -> &Books {
+        &self.books
+    }
+
+    /// The workloads that hold CPUs, memory or devices, by name.
+    pub fn holders(&self) -> impl Iterator<Item = &Arc<Workload>> {
+        self.holders.iter().filter_map(|name| self.get(name))
+    }
+
+    /// The workloads whose cpusets must be written when the shared pool changes, by name.
+    pub fn followers(&self) -> impl Iterator<Item = &Arc<Workload>> {
+        self.followers.iter().filter_map(|name| self.get(name))
+    }
+
+    /// Each `cpusetCpus` of live shared members (`None` for the whole pool), and how many have it.
+    pub fn shared_members(&self) -> impl Iterator<Item = (Option<&CpuSet>, usize)> {
+        self.shared_members.iter().map(|(cpus, count)| (cpus.as_ref(), *count))
+    }
+
+    pub fn grouped_shares(&self) -> u64 {
+        self.grouped_shares
+    }
+
+    /// The adopted cgroups that are `cgroup`, lie above it or lie below it, with their workloads.
+    pub fn adopted_around<'a>(
+        &'a self,
+        cgroup: &'a CgroupPath,
+    ) -> impl Iterator<Item = (&'a CgroupPath, &'a Name)> {
+        let above = cgroup.lineage().into_iter().filter_map(|path| self.adopted.get_key_value(&path));
+        let below = self.adopted.range(cgroup.child("")..).take_while(|(path, _)| path.is_within(cgroup));
+        above.chain(below)
+    }
+
+    /// Adds a workload, or replaces the one of its name.
+    pub fn insert(&mut self, workload: Arc<Workload>) {
+        self.remove(&workload.name);
+        let name = &workload.name;
+        self.books.add(&workload);
+        self.grouped_shares += grouped_shares(&workload);
+        if !workload.held_back.is_empty() || !workload.placements().all(is_default) {
+            self.holders.insert(name.clone());
+        }
+        if !is_grouped(&workload) && workload.members.iter().any(|member| member.is_shared()) {
+            self.followers.insert(name.clone());
+        }
+        for cpus in shared_confinements(&workload) {
+            *self.shared_members.entry(cpus.clone()).or_default() += 1;
+        }
+        self.adopted.extend(adopted_cgroups(&workload).map(|cgroup| (cgroup.clone(), name.clone())));
+        self.workloads.insert(name.clone(), workload);
+    }
+
+    pub fn remove(&mut self, name: &Name) -> Option<Arc<Workload>> {
+        let workload = self.workloads.remove(name)?;
+        self.books.remove(&workload);
+        self.grouped_shares -= grouped_shares(&workload);
+        self.holders.remove(name);
+        self.followers.remove(name);
+        for cpus in shared_confinements(&workload) {
+            if let Entry::Occupied(mut count) = self.shared_members.entry(cpus.clone()) {
+                *count.get_mut() -= 1;
+                if *count.get() == 0 {
+                    count.remove();
+                }
+            }
+        }
+        for cgroup in adopted_cgroups(&workload) {
+            if self.adopted.get(cgroup) == Some(name) {
+                self.adopted.remove(cgroup);
+            }
+        }
+        Some(workload)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::{Binding, Id};
+
+    fn bound(name: &str, cgroup: &str) -> Arc<Workload> {
+        let mut workload =
+            Workload::from_json(json!({"name": name, "members": [{"cgroup": cgroup}]})).unwrap();
+        workload.members[0].binding =
+            Some(Binding { id: Id(1), cgroup: cgroup.parse().unwrap(), unit: None });
+        Arc::new(workload)
+    }
+
+    #[test]
+    fn adopted_cgroups_are_found_above_and_below_but_not_beside() {
+        let mut ledger = Ledger::default();
+        for (name, cgroup) in [("above", "/a"), ("beside", "/a/b-c"), ("below", "/a/b/c"), ("after", "/a/bc")]
+        {
+            ledger.insert(bound(name, cgroup));
+        }
+        let cgroup = "/a/b".parse().unwrap();
+        let names: Vec<_> = ledger.adopted_around(&cgroup).map(|(_, name)| name.as_str()).collect();
+        assert_eq!(names, ["above", "below"]);
+    }
+
+    #[test]
+    fn removing_everything_leaves_no_trace() {
+        let mut ledger = Ledger::default();
+        let grouped = Workload::from_json(json!({"name": "g", "sharedOnly": true, "members": [{}]})).unwrap();
+        for workload in [bound("a", "/a"), bound("a", "/b"), Arc::new(grouped)] {
+            ledger.insert(workload);
+        }
+        assert_eq!((ledger.followers().count(), ledger.grouped_shares()), (1, 1024));
+        for name in ["a", "g"] {
+            ledger.remove(&name.parse().unwrap());
+        }
+        assert_eq!(ledger, Ledger::default());
+    }
+}

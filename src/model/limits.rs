@@ -1,0 +1,24 @@
+//! The size limits on what cgpin reads. `docs/limits.md` lists them.
+
+/// The highest CPU id. Kernels are built for at most 8192 CPUs.
+pub const MAX_CPU_ID: u32 = 65_535;
+/// The highest NUMA node id that a kernel can have.
+pub const MAX_NODE_ID: u32 = 1023;
+/// A CPU or node list as text.
+pub const MAX_LIST_BYTES: usize = 64 << 10;
+/// A workload's or member's name. With its two-byte prefix it is one directory name.
+pub const MAX_NAME_BYTES: usize = 253;
+pub const MAX_CGROUP_PATH_BYTES: usize = 4095;
+pub const MAX_CGROUP_DEPTH: usize = 64;
+/// The cgroups below a member's own that cgpin walks to move, kill or remove them.
+pub const MAX_NESTED_CGROUPS: usize = 4096;
+pub const MAX_MEMBERS: usize = 256;
+pub const MAX_WORKLOADS: usize = 65_536;
+pub const MAX_LABELS: usize = 64;
+/// A label's key or value, a retry token, a unit name, a resource name or a device id.
+pub const MAX_TEXT_BYTES: usize = 512;
+/// Page sizes, claims or `near` entries in one set of resources.
+pub const MAX_RESOURCE_KINDS: usize = 32;
+pub const MAX_CONFIG_BYTES: usize = 1 << 20;
+/// A file of sysfs, procfs or cgroupfs.
+pub const MAX_KERNEL_FILE_BYTES: usize = 16 << 20;

@@ -1,0 +1,48 @@
+//! Plain values. Nothing here does I/O.
+
+mod books;
+mod call;
+mod config;
+mod error;
+mod event;
+mod grant;
+mod health;
+mod id_set;
+mod ledger;
+pub mod limits;
+mod machine;
+mod name;
+pub mod paths;
+mod placement;
+mod policy;
+mod quantity;
+mod resources;
+mod settings;
+mod spec;
+mod text;
+mod workload;
+
+pub use books::*;
+pub use call::*;
+pub use config::*;
+pub use error::*;
+pub use event::*;
+pub use grant::*;
+pub use health::*;
+pub use id_set::*;
+pub use ledger::*;
+pub use machine::*;
+pub use name::*;
+pub use placement::*;
+pub use policy::*;
+pub use quantity::*;
+pub use resources::*;
+pub use settings::*;
+pub use spec::*;
+pub use text::*;
+pub use workload::*;
+
+/// For `skip_serializing_if`: absent and default mean the same in every message and record.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,120 @@
+//! The values of one cgroup, independent of the cgroup version.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use super::{CpuSet, Limit, NodeSet, PageSize};
+
+pub const DEFAULT_PERIOD_US: u64 = 100_000;
+pub const MIN_QUOTA_US: u64 = 1000;
+/// The kernel takes a quota and a burst whose sum is under 2^44 us.
+pub const MAX_QUOTA_US: u64 = (1 << 43) - 1;
+pub const SHARES: RangeInclusive<u64> = 2..=262_144;
+pub const WEIGHTS: RangeInclusive<u64> = 1..=10_000;
+
+/// An absent value is one that cgpin leaves alone.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Settings {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<CpuSet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mems: Option<NodeSet>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<Bandwidth>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub burst: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shares: Option<Shares>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<Limit>,
+    /// Swap alone, beyond `memory`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub swap: Option<Limit>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub hugepages: BTreeMap<PageSize, Limit>,
+}
+
+/// A CFS quota and its period, in microseconds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bandwidth {
+    pub quota: Limit,
+    pub period: u64,
+}
+
+impl Bandwidth {
+    pub const UNLIMITED: Bandwidth = Bandwidth { quota: Limit::Max, period: DEFAULT_PERIOD_US };
+
+    /// The least quota that gives as much CPU time with another period.
+    pub fn quota_at(self, period: u64) -> Limit {
+        self.quota.map(|quota| quota.saturating_mul(period).div_ceil(self.period.max(1)))
+    }
+
+    pub fn allows_more_than(self, other: Bandwidth) -> bool {
+        self.quota_at(other.period) > other.quota
+    }
+}
+
+/// A CPU weight on the scale of cgroup v1, which is the finer of the two.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shares(u64);
+
+impl Shares {
+    pub const DEFAULT: Shares = Shares(1024);
+
+    pub fn clamped(shares: u64) -> Shares {
+        Shares(shares.clamp(*SHARES.start(), *SHARES.end()))
+    }
+
+    pub fn from_millicores(millicores: u64) -> Shares {
+        Shares::clamped(millicores.saturating_mul(1024) / 1000)
+    }
+
+    /// The most shares that give `weight`, so that the two defaults, 100 and 1024, correspond.
+    pub fn from_weight(weight: u64) -> Shares {
+        let (mut low, mut high) = (*SHARES.start(), *SHARES.end());
+        while low < high {
+            let middle = (low + high).div_ceil(2);
+            if Shares(middle).weight() <= weight { low = middle } else { high = middle - 1 }
+        }
+        Shares(low)
+    }
+
+    pub fn get(self) -> u64 {
+        self.0
+    }
+
+    /// The v2 weight, on the curve that runc and crun use: it maps both ends and both defaults.
+    #[expect(
+        clippy::cast_possible_truncation,
+        clippy::cast_sign_loss,
+        reason = "the result lies in 1..=10000"
+    )]
+    pub fn weight(self) -> u64 {
+        let log = (Shares::clamped(self.0).0 as f64).log2();
+        let exponent = (log * log + 125.0 * log - 126.0) / 612.0;
+        (10f64.powf(exponent).ceil() as u64).clamp(*WEIGHTS.start(), *WEIGHTS.end())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn weights_follow_the_runtimes_curve() {
+        let weights = [1, 10, 100, 250, 500, 1000, 2000, 4000, 16_000, 64_000, 256_000]
+            .map(|millicores| Shares::from_millicores(millicores).weight());
+        assert_eq!(weights, [1, 4, 17, 35, 59, 100, 174, 303, 942, 3023, 10_000]);
+    }
+
+    #[test]
+    fn every_weight_survives_the_trip_through_shares() {
+        assert_eq!(Shares::from_weight(100), Shares::DEFAULT);
+        for weight in WEIGHTS {
+            assert_eq!(Shares::from_weight(weight).weight(), weight);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Text from callers: how it is parsed strictly and shown safely.
+
+use std::fmt::{self, Write};
+
+use serde::Deserialize;
+
+use super::{Error, Result};
+
+/// Shows a caller's text in a message: quoted, escaped and cut short.
+pub struct Quoted<'a>(pub &'a str);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN_CHARS: usize = 80;
+        match self.0.char_indices().nth(SHOWN_CHARS) {
+            Some((end, _)) => write!(f, "{:?}...", &self.0[..end]),
+            None => write!(f, "{:?}", self.0),
+        }
+    }
+}
+
+/// Shows text whole on one line, with anything that could steer a terminal or a log escaped.
+pub struct Printable<'a>(pub &'a str);
+
+impl fmt::Display for Printable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match c {
+            '"' | '\'' | '\\' => f.write_char(c),
+            _ => write!(f, "{}", c.escape_debug()),
+        })
+    }
+}
+
+/// Deserializes a request and refuses any unknown field, so that a limit is never dropped in silence.
+///
+/// The types themselves accept unknown fields, because a client must read a newer daemon's replies.
+pub fn deserialize_strictly<'de, T: Deserialize<'de>>(input: impl serde::Deserializer<'de>) -> Result<T> {
+    let mut unknown = None;
+    let value = serde_ignored::deserialize(input, |path| {
+        unknown.get_or_insert_with(|| path.to_string().replace("?.", ""));
+    });
+    match unknown {
+        Some(field) => Err(Error::invalid(format!(
+            "unknown field {}; check its spelling, or upgrade cgpin if the field is new",
+            Quoted(&field)
+        ))),
+        None => value.map_err(|cause| Error::invalid(cause.to_string())),
+    }
+}
+
+/// Serializes a type through its `Display` and `FromStr`.
+macro_rules! serde_as_text {
+    ($type:ty $(, $param:ident: $bound:path)?) => {
+        impl<$($param: $bound)?> serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> std::result::Result<S::Ok, S::Error> {
+                out.collect_str(self)
+            }
+        }
+
+        impl<'de, $($param: $bound)?> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(input: D) -> std::result::Result<Self, D::Error> {
+                <String as serde::Deserialize>::deserialize(input)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use serde_as_text;
+
+/// Declares an enum whose values have the same word in flags, configuration and JSON.
+macro_rules! word_enum {
+    ($(#[$doc:meta])* $type:ident, $what:literal { $($(#[$attr:meta])* $variant:ident = $word:literal,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub enum $type { $($(#[$attr])* $variant,)* }
+
+        impl $type {
+            pub const WORDS: &[&str] = &[$($word,)*];
+
+            pub fn word(self) -> &'static str {
+                match self { $(Self::$variant => $word,)* }
+            }
+        }
+
+        impl std::fmt::Display for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.word())
+            }
+        }
+
+        impl std::str::FromStr for $type {
+            type Err = $crate::model::Error;
+
+            fn from_str(text: &str) -> $crate::model::Result<Self> {
+                match text {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err($crate::model::Error::invalid(format!(
+                        "unknown {} {}; use one of: {}", $what, $crate::model::Quoted(text), Self::WORDS.join(", ")
+                    ))),
+                }
+            }
+        }
+
+        $crate::model::serde_as_text!($type);
+    };
+}
+pub(crate) use word_enum;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::AdmitRequest;
+
+    #[test]
+    fn a_callers_text_cannot_steer_a_terminal() {
+        assert_eq!(Printable("a\x1b[2J\n\"é\"\u{202e}").to_string(), "a\\u{1b}[2J\\n\"é\"\\u{202e}");
+        assert_eq!(Quoted(&"é".repeat(500)).to_string().chars().count(), 85);
+    }
+
+    #[test]
+    fn an_unknown_field_is_named_with_its_path() {
+        let text = r#"{"workload":{"name":"a","members":[{"name":"m","resources":{"memroy":1}}]}}"#;
+        let error = deserialize_strictly::<AdmitRequest>(&mut serde_json::Deserializer::from_str(text));
+        assert!(error.unwrap_err().message().contains("\"workload.members.0.resources.memroy\""));
+    }
+}

@@ -1,0 +1,5 @@
+//! Thin wrappers of system calls.
+
+pub mod file;
+pub mod process;
+pub mod random;

@@ -1,0 +1,89 @@
+//! Processes held by pidfd, so that a recycled PID is noticed.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::model::limits::MAX_CPU_ID;
+use crate::model::{Error, Result};
+
+#[derive(Debug)]
+pub struct Process {
+    pid: i32,
+    pidfd: OwnedFd,
+}
+
+impl Process {
+    pub fn open(pid: i32) -> Result<Process> {
+        let dead = || Error::invalid(format!("there is no running process {pid}; check the PID"));
+        // SAFETY: pidfd_open takes two integers and touches no memory. Its result is close-on-exec.
+        let pidfd = match Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }) {
+            Ok(fd) => RawFd::try_from(fd).map_err(|_| dead())?,
+            Err(Errno::ESRCH) => return Err(dead()),
+            Err(Errno::EINVAL | Errno::ENOENT) => return Err(dead().note("a thread's id will not do")),
+            Err(errno) => return Err(Error::io(format_args!("cannot hold process {pid}"), errno)),
+        };
+        // SAFETY: the descriptor was just returned to us, and nothing else owns it.
+        let process = Process { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } };
+        if process.is_running() { Ok(process) } else { Err(dead()) }
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    /// While this holds, everything done by PID since `open` was done to this process.
+    pub fn is_running(&self) -> bool {
+        loop {
+            match poll(&mut [PollFd::new(self.pidfd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) {
+                Err(Errno::EINTR) => {}
+                result => return result == Ok(0),
+            }
+        }
+    }
+
+    pub fn signal(&self, signal: i32) -> nix::Result<()> {
+        let no_info = std::ptr::null::<libc::siginfo_t>();
+        // SAFETY: the descriptor is open, and a null siginfo is allowed.
+        let result =
+            unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.pidfd.as_raw_fd(), signal, no_info, 0) };
+        Errno::result(result).map(drop)
+    }
+}
+
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}
+
+/// Lets a thread (0 for the caller) run on its whole cpuset. Since Linux 6.2 a mask from
+/// `sched_setaffinity` outlives a change of cpuset, and is inherited.
+pub fn reset_affinity(thread: i32) -> nix::Result<()> {
+    static EVERY_CPU: [u64; MAX_CPU_ID as usize / 64 + 1] = [u64::MAX; _];
+    // SAFETY: the kernel reads at most the given length from the mask, which is static.
+    let result = unsafe {
+        libc::syscall(libc::SYS_sched_setaffinity, thread, size_of_val(&EVERY_CPU), EVERY_CPU.as_ptr())
+    };
+    Errno::result(result).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_is_held_until_it_ends() {
+        let mut child = std::process::Command::new("sleep").arg("600").spawn().unwrap();
+        let process = Process::open(child.id().try_into().unwrap()).unwrap();
+        assert!(process.is_running());
+        process.signal(libc::SIGKILL).unwrap();
+        child.wait().unwrap();
+        assert!(!process.is_running());
+        for pid in [process.pid(), 0, -1] {
+            assert!(Process::open(pid).unwrap_err().message().contains("no running process"));
+        }
+    }
+}
