@@ -3,12 +3,15 @@
 use serde::{Deserialize, Serialize};
 
 use super::limits::MAX_CONFIG_BYTES;
-use super::{CgroupPath, Error, Result};
+use super::{CgroupPath, CpuConfig, Error, MemoryConfig, PolicyConfig, Result};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Config {
     pub cgroup: CgroupConfig,
+    pub cpu: CpuConfig,
+    pub memory: MemoryConfig,
+    pub policy: PolicyConfig,
     #[serde(skip)]
     pub pods: PodRules,
     /// The text that this was parsed from, which the state file records.
@@ -47,6 +50,9 @@ impl Config {
         if config.cgroup.tree.as_ref().is_some_and(CgroupPath::is_root) {
             return Err(Error::invalid("cgroup.tree must lie below the root, such as \"/cgpin\""));
         }
+        config.cpu.validate()?;
+        config.cpu.check_options(&config.policy.cpu_options, config.policy.align)?;
+        config.memory.validate()?;
         Ok(Config { source: text.to_owned(), ..config })
     }
 }

@@ -1,6 +1,7 @@
 //! What the books hold for a member, or for a workload as a whole.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
@@ -21,4 +22,20 @@ pub struct Placement {
     /// Bytes booked on `mems`, by page size.
     #[serde(skip_serializing_if = "is_default")]
     pub hugepages: BTreeMap<PageSize, u64>,
+}
+
+/// What memory is booked as.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum MemoryKind {
+    Ordinary,
+    Huge(PageSize),
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            MemoryKind::Ordinary => f.write_str("memory"),
+            MemoryKind::Huge(size) => write!(f, "{size} hugepages"),
+        }
+    }
 }
