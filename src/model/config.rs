@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::limits::MAX_CONFIG_BYTES;
-use super::{CgroupPath, CpuConfig, Error, MemoryConfig, PolicyConfig, Result};
+use super::resources::check_range;
+use super::{CgroupPath, CpuConfig, DEFAULT_PERIOD_US, Error, MemoryConfig, PolicyConfig, Result};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -12,7 +13,7 @@ pub struct Config {
     pub cpu: CpuConfig,
     pub memory: MemoryConfig,
     pub policy: PolicyConfig,
-    #[serde(skip)]
+    #[serde(with = "PodsSection")]
     pub pods: PodRules,
     /// The text that this was parsed from, which the state file records.
     #[serde(skip)]
@@ -30,13 +31,29 @@ pub struct CgroupConfig {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodRules {
+    /// Whether a Guaranteed container with a whole number of CPUs gets them exclusively.
     pub exclusive_cpus: bool,
+    /// Whether a Guaranteed container's memory is pinned.
     pub pin_memory: bool,
+    /// Whether a CPU limit becomes a CFS quota.
+    pub cpu_quota: bool,
+    /// In microseconds.
+    pub cpu_period: u64,
+}
+
+/// [`PodRules`] as the file spells them. Unlike a reply, a file may have no unknown key.
+#[derive(Deserialize)]
+#[serde(remote = "PodRules", default = "PodRules::default", deny_unknown_fields, rename_all = "kebab-case")]
+struct PodsSection {
+    exclusive_cpus: bool,
+    pin_memory: bool,
+    cpu_quota: bool,
+    cpu_period: u64,
 }
 
 impl Default for PodRules {
     fn default() -> PodRules {
-        PodRules { exclusive_cpus: true, pin_memory: true }
+        PodRules { exclusive_cpus: true, pin_memory: true, cpu_quota: true, cpu_period: DEFAULT_PERIOD_US }
     }
 }
 
@@ -53,6 +70,7 @@ impl Config {
         config.cpu.validate()?;
         config.cpu.check_options(&config.policy.cpu_options, config.policy.align)?;
         config.memory.validate()?;
+        check_range("pods.cpu-period", Some(config.pods.cpu_period), 1000..=1_000_000)?;
         Ok(Config { source: text.to_owned(), ..config })
     }
 }
