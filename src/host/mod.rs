@@ -1,9 +1,22 @@
 //! Reads the machine from sysfs and procfs.
 
-use std::collections::BTreeMap;
+mod core_kinds;
+mod cpus;
+mod files;
+mod memory;
+mod presence;
+#[cfg(test)]
+mod tests;
+
 use std::path::{Path, PathBuf};
 
-use crate::model::{CpuSet, Error, Machine, NodeSet, PageSize, Result};
+use self::files::{CPUS, parse_online};
+pub use self::memory::{HugepagePool, MemorySample};
+pub use self::presence::Presence;
+use crate::model::{CpuSet, Error, Machine, Quoted, Result};
+
+/// Turning SMT off takes CPUs offline one after another, and each step spoils a pass.
+const DISCOVERY_PASSES: usize = 64;
 
 /// The directory that holds `sys` and `proc`: `/`, or a captured machine.
 #[derive(Debug, Clone)]
@@ -11,54 +24,46 @@ pub struct Host {
     root: PathBuf,
 }
 
-/// One node's pool of one page size, in pages.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct HugepagePool {
-    pub total: u64,
-    /// Not yet touched, whether or not a mapping has reserved them.
-    pub free: u64,
-}
-
-/// The memory of a machine at one moment.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct MemorySample {
-    /// Each node's memory in bytes, hugepages included.
-    pub totals: BTreeMap<u32, u64>,
-    pub pools: BTreeMap<(u32, PageSize), HugepagePool>,
-    /// Pages that mappings have reserved and not touched. The kernel does not say on which node.
-    pub reserved: BTreeMap<PageSize, u64>,
-}
-
-/// Kept-open files that tell cheaply whether CPUs or memory nodes came or went.
-#[derive(Debug)]
-pub struct Presence {}
-
-impl Presence {
-    /// The online CPUs, and the nodes that have memory.
-    pub fn read(&self) -> Result<(CpuSet, NodeSet)> {
-        Err(Error::internal("not built yet"))
-    }
-}
-
 impl Host {
     pub fn new(root: &Path) -> Host {
         Host { root: root.to_owned() }
     }
 
+    /// A CPU's files vanish when it goes offline, so a pass counts only if the online CPUs stayed the same.
     pub fn discover(&self) -> Result<Machine> {
-        Err(Error::internal("not built yet"))
-    }
-
-    pub fn presence(&self) -> Result<Presence> {
-        Err(Error::internal("not built yet"))
-    }
-
-    /// Reads again what `discover` found of the machine's memory.
-    pub fn sample_memory(&self, _machine: &Machine) -> Result<MemorySample> {
-        Err(Error::internal("not built yet"))
+        let mut online = self.online_cpus()?;
+        for _ in 0..DISCOVERY_PASSES {
+            let machine = self.machine_with(&online);
+            let before = std::mem::replace(&mut online, self.online_cpus()?);
+            if before == online {
+                return machine;
+            }
+        }
+        Err(Error::busy("CPUs keep going online or offline; try again when the machine has settled"))
     }
 
     pub fn boot_id(&self) -> Result<[u8; 16]> {
-        Err(Error::internal("not built yet"))
+        self.read_with("proc/sys/kernel/random/boot_id", |text| {
+            let digits = text.replace('-', "");
+            let id = u128::from_str_radix(&digits, 16).ok().filter(|_| digits.len() == 32);
+            id.map(u128::to_be_bytes).ok_or_else(|| Error::kernel(format!("{} is not a UUID", Quoted(text))))
+        })
+    }
+
+    fn online_cpus(&self) -> Result<CpuSet> {
+        self.read_with(&format!("{CPUS}/online"), parse_online)
+    }
+
+    fn machine_with(&self, online: &CpuSet) -> Result<Machine> {
+        let list = |name: &str| -> Result<CpuSet> {
+            Ok(self.read_optional(&format!("{CPUS}/{name}"))?.unwrap_or_default())
+        };
+        let nodes = self.nodes()?;
+        Ok(Machine {
+            cpus: self.cpus(online, &nodes)?,
+            nodes: nodes.into_iter().map(|(node, _)| node).collect(),
+            boot_isolated_cpus: list("isolated")? & online,
+            offline_cpus: list("present")? - online,
+        })
     }
 }

@@ -1,0 +1,152 @@
+//! NUMA nodes with their memory and hugepage pools. A kernel without NUMA has one node, 0.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Host;
+use super::files::{NODES, parse, parse_online};
+use crate::model::{CpuSet, Error, Machine, Node, NodeIds, NodeSet, PageSize, Result};
+
+const MACHINE_POOLS: &str = "sys/kernel/mm/hugepages";
+
+/// One node's pool of one page size, in pages.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct HugepagePool {
+    pub total: u64,
+    /// Not yet touched, whether or not a mapping has reserved them.
+    pub free: u64,
+}
+
+/// The memory of a machine at one moment.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct MemorySample {
+    /// Each node's memory in bytes, hugepages included.
+    pub totals: BTreeMap<u32, u64>,
+    pub pools: BTreeMap<(u32, PageSize), HugepagePool>,
+    /// Pages that mappings have reserved and not touched. The kernel does not say on which node.
+    pub reserved: BTreeMap<PageSize, u64>,
+}
+
+/// Where the kernel describes one node.
+struct NodeFiles {
+    id: u32,
+    /// `None` without NUMA.
+    directory: Option<String>,
+}
+
+impl NodeFiles {
+    fn numa(id: u32) -> NodeFiles {
+        NodeFiles { id, directory: Some(format!("{NODES}/node{id}")) }
+    }
+
+    fn meminfo(&self) -> String {
+        format!("{}/meminfo", self.directory.as_deref().unwrap_or("proc"))
+    }
+
+    fn pools(&self) -> String {
+        self.directory.as_ref().map_or(MACHINE_POOLS.into(), |node| format!("{node}/hugepages"))
+    }
+}
+
+fn pool_file(pools: &str, size: PageSize, file: &str) -> String {
+    format!("{pools}/hugepages-{}kB/{file}", size.bytes() / 1024)
+}
+
+impl Host {
+    /// The online nodes, each with the CPUs that it lists.
+    pub(super) fn nodes(&self) -> Result<Vec<(Node, CpuSet)>> {
+        let all = self.node_files()?;
+        let mut sizes = BTreeSet::from_iter(self.page_sizes(MACHINE_POOLS)?);
+        for files in &all {
+            sizes.extend(self.page_sizes(&files.pools())?);
+        }
+        all.iter().map(|files| self.node(files, &sizes, all.len())).collect()
+    }
+
+    pub(super) fn nodes_with_memory(&self) -> Result<NodeSet> {
+        let mut nodes = NodeSet::new();
+        for files in self.node_files()? {
+            if self.memory_bytes(&files)? > 0 {
+                nodes.insert(files.id);
+            }
+        }
+        Ok(nodes)
+    }
+
+    /// Reads again what `discover` found of the machine's memory. A node that has gone offline since has none.
+    pub fn sample_memory(&self, machine: &Machine) -> Result<MemorySample> {
+        let online = self.node_files()?;
+        let sizes = machine.page_sizes();
+        let mut sample = MemorySample::default();
+        for node in &machine.nodes {
+            let files = online.iter().find(|files| files.id == node.id);
+            sample.totals.insert(node.id, files.map_or(Ok(0), |files| self.memory_bytes(files))?);
+            for &size in &sizes {
+                let pool = files.map(|files| self.pool(files, size)).transpose()?;
+                sample.pools.insert((node.id, size), pool.unwrap_or_default());
+            }
+        }
+        for size in sizes {
+            let reserved = self.read_optional(&pool_file(MACHINE_POOLS, size, "resv_hugepages"))?;
+            sample.reserved.insert(size, reserved.unwrap_or(0));
+        }
+        Ok(sample)
+    }
+
+    fn node_files(&self) -> Result<Vec<NodeFiles>> {
+        let online = self.read_optional_with(&format!("{NODES}/online"), parse_online::<NodeIds>)?;
+        Ok(match online {
+            Some(online) => online.iter().map(NodeFiles::numa).collect(),
+            None => vec![NodeFiles { id: 0, directory: None }],
+        })
+    }
+
+    fn node(
+        &self,
+        files: &NodeFiles,
+        sizes: &BTreeSet<PageSize>,
+        node_count: usize,
+    ) -> Result<(Node, CpuSet)> {
+        let mut node = Node { id: files.id, memory_bytes: self.memory_bytes(files)?, ..Node::default() };
+        for &size in sizes {
+            node.hugepages.insert(size, self.pool_total(files, size)?);
+        }
+        let Some(directory) = &files.directory else {
+            return Ok((node, CpuSet::new()));
+        };
+        let row = |text: &str| text.split_whitespace().map(parse).collect::<Result<Vec<u32>>>();
+        let distances = self.read_optional_with(&format!("{directory}/distance"), row)?;
+        // A row has one entry for each online node; any other cannot be matched to them.
+        node.distances = distances.filter(|row| row.len() == node_count).unwrap_or_default();
+        Ok((node, self.read(&format!("{directory}/cpulist"))?))
+    }
+
+    fn memory_bytes(&self, files: &NodeFiles) -> Result<u64> {
+        self.read_with(&files.meminfo(), |text| {
+            let kibibytes = text.split_whitespace().skip_while(|word| *word != "MemTotal:").nth(1);
+            let bytes = kibibytes.and_then(|digits| digits.parse::<u64>().ok()?.checked_mul(1024));
+            bytes.ok_or_else(|| Error::kernel("it has no usable MemTotal"))
+        })
+    }
+
+    fn page_sizes(&self, pools: &str) -> Result<Vec<PageSize>> {
+        let size = |kibibytes: u64| {
+            PageSize::from_bytes(kibibytes.saturating_mul(1024)).map_err(|_| {
+                Error::kernel(format!("/{pools} has a pool of {kibibytes} kB, which is no page size"))
+            })
+        };
+        self.numbered_entries(pools, "hugepages-", "kB")?.into_iter().map(size).collect()
+    }
+
+    /// A node without memory has no pool directories.
+    fn pool_total(&self, files: &NodeFiles, size: PageSize) -> Result<u64> {
+        Ok(self.read_optional(&pool_file(&files.pools(), size, "nr_hugepages"))?.unwrap_or(0))
+    }
+
+    fn pool(&self, files: &NodeFiles, size: PageSize) -> Result<HugepagePool> {
+        let total = self.pool_total(files, size)?;
+        let free: u64 =
+            if total == 0 { 0 } else { self.read(&pool_file(&files.pools(), size, "free_hugepages"))? };
+        // The pool can grow between the two reads.
+        Ok(HugepagePool { total, free: free.min(total) })
+    }
+}

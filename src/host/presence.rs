@@ -1,0 +1,65 @@
+//! A cheap check for CPUs and memory nodes that came or went.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use super::Host;
+use super::files::{CPUS, NODES, interpret, unless_absent, unreadable};
+use crate::model::limits::MAX_LIST_BYTES;
+use crate::model::{CpuSet, IdKind, IdSet, NodeSet, Result};
+
+/// Kept-open files that tell cheaply whether CPUs or memory nodes came or went.
+#[derive(Debug)]
+pub struct Presence {
+    host: Host,
+    cpus: OpenList,
+    /// A kernel without NUMA has no such list.
+    memory_nodes: Option<OpenList>,
+}
+
+impl Host {
+    pub fn presence(&self) -> Result<Presence> {
+        let online = format!("{CPUS}/online");
+        Ok(Presence {
+            host: self.clone(),
+            cpus: OpenList::open(self.root.join(&online))?.ok_or_else(|| self.missing(&online))?,
+            memory_nodes: OpenList::open(self.root.join(NODES).join("has_memory"))?,
+        })
+    }
+}
+
+impl Presence {
+    /// The online CPUs, and the nodes that have memory.
+    pub fn read(&self) -> Result<(CpuSet, NodeSet)> {
+        let nodes =
+            self.memory_nodes.as_ref().map_or_else(|| self.host.nodes_with_memory(), OpenList::read)?;
+        Ok((self.cpus.read()?, nodes))
+    }
+}
+
+#[derive(Debug)]
+struct OpenList {
+    file: File,
+    path: PathBuf,
+}
+
+impl OpenList {
+    fn open(path: PathBuf) -> Result<Option<OpenList>> {
+        Ok(unless_absent(&path, File::open(&path))?.map(|file| OpenList { file, path }))
+    }
+
+    /// Sysfs renders a file anew for each read at offset 0, so the list must come from a single read.
+    fn read<K: IdKind>(&self) -> Result<IdSet<K>> {
+        for room in [256, MAX_LIST_BYTES + 1] {
+            let mut bytes = vec![0; room];
+            let length = self.file.read_at(&mut bytes, 0).map_err(|cause| unreadable(&self.path, cause))?;
+            if length < room {
+                bytes.truncate(length);
+                return interpret(&self.path, &String::from_utf8_lossy(&bytes), str::parse);
+            }
+        }
+        Err(unreadable(&self.path, io::ErrorKind::FileTooLarge.into()))
+    }
+}
