@@ -1,1 +1,20 @@
-//! The Varlink interface, its framing and its client.
+//! The Varlink interface `io.cgpin`: its methods, its framing and its client.
+//!
+//! A new change needs one line in the table of `method.rs` and its entry in `io.cgpin.varlink`.
+
+mod bounds;
+mod client;
+mod config_file;
+mod connection;
+mod embedded;
+mod method;
+mod per_process;
+mod remote;
+mod watch;
+pub mod wire;
+
+pub use bounds::{Bounds, Cancel};
+pub use client::{Client, Locations};
+pub use config_file::{check_config, load_config};
+pub use method::*;
+pub use watch::{Snapshot, Watch, WatchItem, WatchReply};

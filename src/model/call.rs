@@ -13,6 +13,13 @@ pub struct Caller {
     pub uid: u32,
 }
 
+impl Caller {
+    /// Root, or the process that embeds the engine: no rights are checked.
+    pub fn trusted(uid: u32) -> Caller {
+        Caller { uid }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AdmitRequest {

@@ -54,6 +54,8 @@ error_kinds! {
     /// The daemon cannot be reached.
     Unavailable unavailable,
     TimedOut timed_out,
+    /// The caller gave up the call from another thread.
+    Cancelled cancelled,
     /// A bug in cgpin.
     Internal internal,
 }

@@ -22,3 +22,13 @@ pub const MAX_RESOURCE_KINDS: usize = 32;
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
 /// A file of sysfs, procfs or cgroupfs.
 pub const MAX_KERNEL_FILE_BYTES: usize = 16 << 20;
+/// One call on the socket.
+pub const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// One reply, as the client reads it.
+pub const MAX_REPLY_BYTES: usize = 256 << 20;
+/// Objects and arrays inside one another in a call.
+pub const MAX_NESTING: usize = 32;
+/// Objects and arrays in a call. Each costs far more memory than its two bytes of text.
+pub const MAX_CONTAINERS: usize = 16_384;
+/// The longest `waitMs`: a day.
+pub const MAX_WAIT_MS: u64 = 24 * 60 * 60 * 1000;

@@ -67,3 +67,8 @@ impl Store {
         0
     }
 }
+
+/// The socket of the daemon that owns the state at `path`, if one does.
+pub fn owning_socket(_path: &Path) -> Result<Option<std::path::PathBuf>> {
+    Ok(None)
+}

@@ -1,0 +1,58 @@
+//! The one reader of the configuration file.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use crate::model::limits::MAX_CONFIG_BYTES;
+use crate::model::{Config, Error, Machine, Result, paths};
+use crate::placement::Placer;
+use crate::sys::file::read_text;
+
+/// Reads the named file, or else the default one, which may be absent.
+pub fn load_config(named: Option<&Path>) -> Result<Option<Config>> {
+    let path = named.unwrap_or(Path::new(paths::CONFIG));
+    match read_text(path, MAX_CONFIG_BYTES) {
+        Ok(text) => Config::parse(&text).map(Some).map_err(|error| error.context(path.display())),
+        Err(cause) if named.is_none() && cause.kind() == ErrorKind::NotFound => Ok(None),
+        Err(cause) => {
+            let message = format!("cannot read the configuration {}: {cause}", path.display());
+            Err(match cause.kind() {
+                ErrorKind::PermissionDenied => Error::denied(message),
+                _ => Error::invalid(message),
+            })
+        }
+    }
+}
+
+/// Loads a file and checks that it suits `machine`. Needs no privilege and no daemon.
+pub fn check_config(named: Option<&Path>, machine: &Machine) -> Result<Option<Config>> {
+    let Some(config) = load_config(named)? else { return Ok(None) };
+    let path = named.unwrap_or(Path::new(paths::CONFIG));
+    Placer::new(machine, &config).map_err(|error| error.context(path.display()))?;
+    Ok(Some(config))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::ErrorKind::InvalidInput;
+
+    #[test]
+    fn every_error_names_the_file() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("cgpin.toml");
+        let refusal = || {
+            let error = load_config(Some(&path)).unwrap_err();
+            assert_eq!(error.kind(), InvalidInput);
+            assert!(error.message().contains(path.to_str().unwrap()), "{error}");
+            error.to_string()
+        };
+        assert!(refusal().contains("No such file"));
+        for (text, cause) in [(&b"colour = 1"[..], "colour"), (b"\xff", "UTF-8")] {
+            std::fs::write(&path, text).unwrap();
+            assert!(refusal().contains(cause));
+        }
+        std::fs::write(&path, "# nothing").unwrap();
+        assert_eq!(load_config(Some(&path)).unwrap().unwrap().source, "# nothing");
+    }
+}

@@ -1,0 +1,216 @@
+//! The table of methods, and the one dispatch behind the socket, the embedded mode and raw JSON calls.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::wire::parse_parameters;
+use super::{Bounds, Client};
+use crate::engine::{Reader, Session};
+use crate::model::limits::MAX_WAIT_MS;
+use crate::model::*;
+
+/// Each line gives a method, its request and reply, and its name on both `Session` and `Client`.
+macro_rules! changes {
+    ($($method:ident($request:ty) -> $reply:ty = $call:ident;)*) => {
+        /// A call that the engine runs, one at a time.
+        #[derive(Debug, Clone, PartialEq, Serialize)]
+        #[serde(untagged)]
+        #[allow(clippy::large_enum_variant, reason = "lives for one call")]
+        pub enum Change { $($method($request),)* }
+
+        impl Change {
+            pub const METHODS: &[&str] = &[$(concat!("io.cgpin.", stringify!($method)),)*];
+
+            pub fn method(&self) -> &'static str {
+                match self { $(Change::$method(_) => concat!("io.cgpin.", stringify!($method)),)* }
+            }
+
+            fn parse(method: &str, parameters: &str) -> Option<Result<Change>> {
+                match method {
+                    $(concat!("io.cgpin.", stringify!($method)) => {
+                        Some(parse_parameters(parameters).map(Change::$method))
+                    })*
+                    _ => None,
+                }
+            }
+
+            pub fn apply(&self, session: &mut Session<'_>, caller: &Caller) -> Result<Reply> {
+                match self { $(Change::$method(request) => session.$call(caller, request).map(Reply::from),)* }
+            }
+        }
+
+        impl Client {
+            $(pub fn $call(&self, request: &$request, bounds: Bounds<'_>) -> Result<$reply> {
+                self.call(Request::Change(Change::$method(request.clone())), bounds)
+            })*
+        }
+    };
+}
+
+// A change is root's alone, and is not sent twice, unless `daemon::rights` and `is_repeatable` say so.
+changes! {
+    Admit(AdmitRequest) -> GrantReply = admit;
+    AddMember(AddMemberRequest) -> GrantReply = add_member;
+    RemoveMember(RemoveMemberRequest) -> ReleaseReply = remove_member;
+    Bind(BindRequest) -> GrantReply = bind;
+    Attach(AttachRequest) -> GrantReply = attach;
+    Resize(ResizeRequest) -> GrantReply = resize;
+    Release(ReleaseRequest) -> ReleaseReply = release;
+}
+
+macro_rules! replies {
+    ($($variant:ident($reply:ty),)*) => {
+        #[derive(Debug, Clone, PartialEq, Serialize)]
+        #[serde(untagged)]
+        #[allow(clippy::large_enum_variant, reason = "lives for one call")]
+        pub enum Reply { $($variant($reply),)* }
+
+        $(impl From<$reply> for Reply {
+            fn from(reply: $reply) -> Reply {
+                Reply::$variant(reply)
+            }
+        }
+
+        impl TryFrom<Reply> for $reply {
+            type Error = Error;
+
+            fn try_from(reply: Reply) -> Result<$reply> {
+                match reply {
+                    Reply::$variant(reply) => Ok(reply),
+                    _ => Err(Error::internal("the engine gave another method's reply")),
+                }
+            }
+        })*
+    };
+}
+
+replies! {
+    Grant(GrantReply),
+    Release(ReleaseReply),
+    List(ListReply),
+    Machine(MachineReport),
+    Health(Health),
+    Empty(Empty),
+}
+
+/// No parameters.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Empty {}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ListReply {
+    pub grants: Vec<Grant>,
+}
+
+impl Change {
+    /// How long the change may wait for room.
+    pub fn wait(&self) -> Result<Duration> {
+        let millis = match self {
+            Change::Admit(request) => request.wait_ms,
+            Change::AddMember(request) => request.wait_ms,
+            Change::Resize(request) => request.wait_ms,
+            _ => 0,
+        };
+        if millis > MAX_WAIT_MS {
+            return Err(Error::limit_exceeded(format!("waitMs is at most {MAX_WAIT_MS}, which is a day")));
+        }
+        Ok(Duration::from_millis(millis))
+    }
+
+    pub(super) fn token_mut(&mut self) -> Option<&mut Option<String>> {
+        match self {
+            Change::Admit(request) => Some(&mut request.token),
+            Change::AddMember(request) => Some(&mut request.token),
+            Change::Bind(request) => Some(&mut request.token),
+            _ => None,
+        }
+    }
+
+    /// Whether running it twice does no more than running it once.
+    fn is_repeatable(&self) -> bool {
+        match self {
+            Change::Admit(AdmitRequest { token, .. })
+            | Change::AddMember(AddMemberRequest { token, .. })
+            | Change::Bind(BindRequest { token, .. }) => token.is_some(),
+            // By name alone, the second run could free a successor.
+            Change::Release(request) => request.id.or(request.binding_id).is_some(),
+            Change::RemoveMember(request) => request.id.or(request.binding_id).is_some(),
+            _ => matches!(self, Change::Attach(_) | Change::Resize(_)),
+        }
+    }
+}
+
+/// The refusal of a change that waited in vain.
+pub fn waited_in_vain(refusal: Error, wait: Duration) -> Error {
+    refusal.note(format_args!("no room came within {wait:?}"))
+}
+
+/// A call that is answered from the recorded state, even while a change is under way.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Query {
+    Get(GetRequest),
+    List(Empty),
+    GetMachine(Empty),
+    GetHealth(Empty),
+}
+
+impl Query {
+    pub fn answer(&self, reader: &Reader) -> Result<Reply> {
+        Ok(match self {
+            Query::Get(request) => {
+                GrantReply { grant: reader.get(&request.name)?, updates: Vec::new() }.into()
+            }
+            Query::List(_) => ListReply { grants: reader.list()? }.into(),
+            Query::GetMachine(_) => reader.machine()?.into(),
+            Query::GetHealth(_) => reader.health().into(),
+        })
+    }
+}
+
+/// A call of `io.cgpin`. It serializes as its parameters.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+#[allow(clippy::large_enum_variant, reason = "lives for one call")]
+pub enum Request {
+    Change(Change),
+    Query(Query),
+    Reload(Empty),
+    Watch(Empty),
+}
+
+impl Request {
+    /// `None` for a method that this release lacks.
+    pub fn parse(method: &str, parameters: &str) -> Option<Result<Request>> {
+        let query = |query| Some(parse_parameters(parameters).map(query).map(Request::Query));
+        match method {
+            "io.cgpin.Get" => Some(parse_parameters(parameters).map(Query::Get).map(Request::Query)),
+            "io.cgpin.List" => query(Query::List as fn(Empty) -> Query),
+            "io.cgpin.GetMachine" => query(Query::GetMachine),
+            "io.cgpin.GetHealth" => query(Query::GetHealth),
+            "io.cgpin.Reload" => Some(parse_parameters(parameters).map(Request::Reload)),
+            "io.cgpin.Watch" => Some(parse_parameters(parameters).map(Request::Watch)),
+            _ => Some(Change::parse(method, parameters)?.map(Request::Change)),
+        }
+    }
+
+    pub fn method(&self) -> &'static str {
+        match self {
+            Request::Change(change) => change.method(),
+            Request::Query(Query::Get(_)) => "io.cgpin.Get",
+            Request::Query(Query::List(_)) => "io.cgpin.List",
+            Request::Query(Query::GetMachine(_)) => "io.cgpin.GetMachine",
+            Request::Query(Query::GetHealth(_)) => "io.cgpin.GetHealth",
+            Request::Reload(_) => "io.cgpin.Reload",
+            Request::Watch(_) => "io.cgpin.Watch",
+        }
+    }
+
+    pub(super) fn is_repeatable(&self) -> bool {
+        match self {
+            Request::Change(change) => change.is_repeatable(),
+            _ => true,
+        }
+    }
+}

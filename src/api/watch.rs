@@ -1,0 +1,118 @@
+//! A stream of changes: a snapshot, then numbered events.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::Bounds;
+use super::connection::{Connection, Received};
+use super::wire::parse_reply;
+use crate::model::{CpuSet, Error, ErrorKind, Event, Grant, Result, is_default};
+
+/// One reply of `Watch`. Exactly one of `snapshot`, `event` and `overflow` is set.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct WatchReply {
+    /// The number of this event, or else of the last one before. A stream's events count from 1.
+    pub sequence: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub snapshot: Option<Snapshot>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub event: Option<Event>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub overflow: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Snapshot {
+    pub grants: Vec<Grant>,
+    pub shared_cpus: CpuSet,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "most items are events")]
+pub enum WatchItem {
+    /// Replaces all that the watcher knows. It comes first, and again after each overflow.
+    Snapshot {
+        sequence: u64,
+        snapshot: Snapshot,
+    },
+    Event {
+        sequence: u64,
+        event: Event,
+    },
+    /// The watcher fell behind, and events after `sequence` were dropped.
+    Overflow {
+        sequence: u64,
+    },
+}
+
+impl From<WatchItem> for WatchReply {
+    fn from(item: WatchItem) -> WatchReply {
+        let none = WatchReply::default();
+        match item {
+            WatchItem::Snapshot { sequence, snapshot } => {
+                WatchReply { sequence, snapshot: Some(snapshot), ..none }
+            }
+            WatchItem::Event { sequence, event } => WatchReply { sequence, event: Some(event), ..none },
+            WatchItem::Overflow { sequence } => WatchReply { sequence, overflow: true, ..none },
+        }
+    }
+}
+
+/// Its descriptor is readable whenever `try_next` has something to read or to report. The stream ends
+/// with `Unavailable` when the daemon stops, and does not cross a fork.
+#[derive(Debug)]
+pub struct Watch {
+    connection: Connection,
+}
+
+impl Watch {
+    pub(super) const METHOD: &str = "io.cgpin.Watch";
+
+    pub(super) fn new(connection: Connection) -> Watch {
+        Watch { connection }
+    }
+
+    /// Waits for the next item. After `TimedOut` or `Cancelled` the watch goes on where it was.
+    pub fn next(&mut self, bounds: Bounds<'_>) -> Result<WatchItem> {
+        if self.connection.is_inherited() {
+            return Err(Error::invalid(
+                "this watch belongs to the parent process; start another after a fork",
+            ));
+        }
+        bounds.check_cancel()?;
+        loop {
+            let Received::Message(message) = self.connection.receive(true, bounds)? else {
+                return Err(Error::unavailable("cgpind ended the watch; start another when it is back"));
+            };
+            match parse_reply(&message, Watch::METHOD, || true)? {
+                WatchReply { sequence, snapshot: Some(snapshot), .. } => {
+                    return Ok(WatchItem::Snapshot { sequence, snapshot });
+                }
+                WatchReply { sequence, event: Some(event), .. } => {
+                    return Ok(WatchItem::Event { sequence, event });
+                }
+                WatchReply { sequence, overflow: true, .. } => return Ok(WatchItem::Overflow { sequence }),
+                // Something from a later release.
+                WatchReply { .. } => {}
+            }
+        }
+    }
+
+    /// `None` if no whole item has arrived.
+    pub fn try_next(&mut self) -> Result<Option<WatchItem>> {
+        match self.next(Bounds::until(Some(Instant::now()))) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
+            result => result.map(Some),
+        }
+    }
+}
+
+impl AsFd for Watch {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.connection.as_fd()
+    }
+}
