@@ -10,7 +10,7 @@
 use std::error::Error;
 use std::{env, fs, io, process, thread};
 
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::{Advice, MmapMut, MmapOptions};
 use nix::errno::Errno;
 use serde_json::{Value, json};
 
@@ -25,9 +25,9 @@ fn main() -> Result<()> {
         match step.split_once('=').unwrap_or((&step, "")) {
             ("huge", sizes) => {
                 let (page, bytes) = sizes.split_once(':').ok_or("huge takes PAGE:BYTES")?;
-                mappings.push(map_and_touch(page.parse()?, bytes.parse()?));
+                mappings.push(map_and_touch(page.parse()?, bytes.parse()?, mappings.len()));
             }
-            ("touch", bytes) => mappings.push(map_and_touch(SMALL_PAGE, bytes.parse()?)),
+            ("touch", bytes) => mappings.push(map_and_touch(SMALL_PAGE, bytes.parse()?, mappings.len())),
             ("wait", "") => drop(io::stdin().read_line(&mut String::new())?),
             ("hold", "") => hold = true,
             _ => return Err(format!("unknown step {step:?}").into()),
@@ -53,12 +53,14 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn map_and_touch(page: usize, bytes: usize) -> io::Result<MmapMut> {
+fn map_and_touch(page: usize, bytes: usize, index: usize) -> io::Result<MmapMut> {
     let mut options = MmapOptions::new();
     if page != SMALL_PAGE {
         options.huge(u8::try_from(page.trailing_zeros()).ok());
     }
     let mut mapping = options.len(bytes).map_anon()?;
+    // The kernel merges neighbouring areas whose flags are equal, and would then count a neighbour's pages too.
+    mapping.advise(if index.is_multiple_of(2) { Advice::DontFork } else { Advice::DontDump })?;
     mapping.chunks_mut(page).for_each(|page| page[0] = 1);
     Ok(mapping)
 }
@@ -72,13 +74,9 @@ fn describe(mapping: &io::Result<MmapMut>) -> Result<Value> {
             );
         }
     };
-    // The kernel merges neighbouring anonymous areas, so the mapping may lie inside one that starts lower.
     let areas = fs::read_to_string("/proc/self/numa_maps")?;
-    let start = |line: &str| usize::from_str_radix(line.split(' ').next()?, 16).ok();
-    let area = areas
-        .lines()
-        .rfind(|line| start(line).is_some_and(|start| start <= address))
-        .ok_or("no such area")?;
+    let start = format!("{address:08x} ");
+    let area = areas.lines().find(|line| line.starts_with(&start)).ok_or("no such area")?;
     let nodes: Vec<u32> =
         area.split(' ').filter_map(|word| word.strip_prefix('N')?.split_once('=')?.0.parse().ok()).collect();
     Ok(json!({ "on_nodes": nodes }))
