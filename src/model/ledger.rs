@@ -14,6 +14,10 @@ pub struct Ledger {
     holders: BTreeSet<Name>,
     /// The workloads that have a cpuset of their own which follows the shared pool.
     followers: BTreeSet<Name>,
+    /// The workloads that end by themselves, and the holders among them.
+    auto_released: BTreeSet<Name>,
+    auto_released_holders: BTreeSet<Name>,
+    degraded: BTreeSet<Name>,
     /// How many live shared members there are of each `cpusetCpus`; `None` is the whole pool.
     shared_members: HashMap<Option<CpuSet>, usize>,
     /// The cgroups that are bound and not cgpin's own.
@@ -75,6 +79,18 @@ impl Ledger {
         self.followers.iter().filter_map(|name| self.get(name))
     }
 
+    pub fn auto_released(&self) -> impl Iterator<Item = &Arc<Workload>> {
+        self.auto_released.iter().filter_map(|name| self.get(name))
+    }
+
+    pub fn auto_released_holders(&self) -> impl Iterator<Item = &Arc<Workload>> {
+        self.auto_released_holders.iter().filter_map(|name| self.get(name))
+    }
+
+    pub fn degraded(&self) -> impl Iterator<Item = &Arc<Workload>> {
+        self.degraded.iter().filter_map(|name| self.get(name))
+    }
+
     /// Each `cpusetCpus` of live shared members (`None` for the whole pool), and how many have it.
     pub fn shared_members(&self) -> impl Iterator<Item = (Option<&CpuSet>, usize)> {
         self.shared_members.iter().map(|(cpus, count)| (cpus.as_ref(), *count))
@@ -94,17 +110,27 @@ impl Ledger {
         above.chain(below)
     }
 
+    fn indexes_of(&mut self, workload: &Workload) -> impl Iterator<Item = &mut BTreeSet<Name>> {
+        let holds = !workload.held_back.is_empty() || !workload.placements().all(is_default);
+        let follows = !is_grouped(workload) && workload.members.iter().any(|member| member.is_shared());
+        let indexes = [
+            (&mut self.holders, holds),
+            (&mut self.followers, follows),
+            (&mut self.auto_released, workload.auto_release),
+            (&mut self.auto_released_holders, workload.auto_release && holds),
+            (&mut self.degraded, workload.degraded.is_some()),
+        ];
+        indexes.into_iter().filter_map(|(index, belongs)| belongs.then_some(index))
+    }
+
     /// Adds a workload, or replaces the one of its name.
     pub fn insert(&mut self, workload: Arc<Workload>) {
         self.remove(&workload.name);
         let name = &workload.name;
         self.books.add(&workload);
         self.grouped_shares += grouped_shares(&workload);
-        if !workload.held_back.is_empty() || !workload.placements().all(is_default) {
-            self.holders.insert(name.clone());
-        }
-        if !is_grouped(&workload) && workload.members.iter().any(|member| member.is_shared()) {
-            self.followers.insert(name.clone());
+        for index in self.indexes_of(&workload) {
+            index.insert(name.clone());
         }
         for cpus in shared_confinements(&workload) {
             *self.shared_members.entry(cpus.clone()).or_default() += 1;
@@ -117,8 +143,9 @@ impl Ledger {
         let workload = self.workloads.remove(name)?;
         self.books.remove(&workload);
         self.grouped_shares -= grouped_shares(&workload);
-        self.holders.remove(name);
-        self.followers.remove(name);
+        for index in self.indexes_of(&workload) {
+            index.remove(name);
+        }
         for cpus in shared_confinements(&workload) {
             if let Entry::Occupied(mut count) = self.shared_members.entry(cpus.clone()) {
                 *count.get_mut() -= 1;

@@ -1,5 +1,6 @@
 //! Plain values. Nothing here does I/O.
 
+mod bandwidth;
 mod books;
 mod call;
 mod config;
@@ -18,11 +19,11 @@ mod placement_config;
 mod policy;
 mod quantity;
 mod resources;
-mod settings;
 mod spec;
 mod text;
 mod workload;
 
+pub use bandwidth::*;
 pub use books::*;
 pub use call::*;
 pub use config::*;
@@ -39,7 +40,6 @@ pub use placement_config::*;
 pub use policy::*;
 pub use quantity::*;
 pub use resources::*;
-pub use settings::*;
 pub use spec::*;
 pub use text::*;
 pub use workload::*;

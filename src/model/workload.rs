@@ -61,11 +61,14 @@ pub enum Degraded {
     Shortfall(String),
     /// A change failed and so did its undo. A successful repair clears this.
     FailedUndo(String),
+    /// The admission itself failed and so did its undo. Only a release ends this.
+    FailedAdmission(String),
 }
 
 impl Degraded {
     pub fn reason(&self) -> &str {
-        let (Degraded::Shortfall(reason) | Degraded::FailedUndo(reason)) = self;
+        let (Degraded::Shortfall(reason) | Degraded::FailedUndo(reason) | Degraded::FailedAdmission(reason)) =
+            self;
         reason
     }
 }

@@ -1,11 +1,10 @@
-//! The values of one cgroup, independent of the cgroup version.
+//! CPU quotas and weights, independent of the cgroup version.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, Limit, NodeSet, PageSize};
+use super::Limit;
 
 pub const DEFAULT_PERIOD_US: u64 = 100_000;
 pub const MIN_QUOTA_US: u64 = 1000;
@@ -13,29 +12,6 @@ pub const MIN_QUOTA_US: u64 = 1000;
 pub const MAX_QUOTA_US: u64 = (1 << 43) - 1;
 pub const SHARES: RangeInclusive<u64> = 2..=262_144;
 pub const WEIGHTS: RangeInclusive<u64> = 1..=10_000;
-
-/// An absent value is one that cgpin leaves alone.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Settings {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cpus: Option<CpuSet>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub mems: Option<NodeSet>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub bandwidth: Option<Bandwidth>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub burst: Option<u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub shares: Option<Shares>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub memory: Option<Limit>,
-    /// Swap alone, beyond `memory`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub swap: Option<Limit>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub hugepages: BTreeMap<PageSize, Limit>,
-}
 
 /// A CFS quota and its period, in microseconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
