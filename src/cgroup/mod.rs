@@ -1,22 +1,30 @@
-//! Pure write plans, and their executor for cgroup v1 and v2.
+//! From workloads to cgroup files.
+//!
+//! `values`, `layout` and `plan` are pure: they say what each cgroup should hold, and in which order to
+//! write the difference. `observe` reads what the kernel holds, and `execute` does every write of a plan.
 
-use std::os::fd::OwnedFd;
+mod controller;
+mod dir;
+mod execute;
+pub mod fault;
+mod hierarchies;
+mod knob;
+mod layout;
+mod mark;
+mod mounts;
+mod observe;
+mod plan;
+pub mod tasks;
+pub mod tree;
+pub mod usage;
+mod values;
 
-use crate::model::{CgroupPath, CgroupReport, Error, Result};
-
-/// The mounted hierarchies that have the controllers cgpin uses. Needs no privilege.
-#[derive(Debug)]
-pub struct Hierarchies {}
-
-impl Hierarchies {
-    pub fn discover() -> Result<Hierarchies> {
-        Err(Error::internal("not built yet"))
-    }
-    pub fn report(&self) -> CgroupReport {
-        CgroupReport { mode: crate::model::CgroupMode::V2, controllers: Default::default() }
-    }
-    /// A descriptor for `CLONE_INTO_CGROUP`; `Unsupported` on v1.
-    pub fn open_for_clone(&self, _cgroup: &CgroupPath) -> Result<OwnedFd> {
-        Err(Error::internal("not built yet"))
-    }
-}
+pub use controller::{Controller, Controllers, MountId, Mounts, Version};
+pub use execute::{Failure, apply, converge};
+pub use hierarchies::Hierarchies;
+pub use knob::{Knob, Settings, Value};
+pub use layout::{Layout, Node, Owner};
+pub use mark::Mark;
+pub use observe::{Trust, observe};
+pub use plan::{Action, Change, Move, Step, plan};
+pub use values::member_values;

@@ -3,3 +3,5 @@
 pub mod file;
 pub mod process;
 pub mod random;
+pub mod uevent;
+pub mod xattr;

@@ -1,0 +1,170 @@
+//! An open cgroup directory. Every path is resolved beneath one, by the kernel, and no file is created.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+
+use nix::NixPath;
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, open, openat2};
+use nix::sys::stat::{Mode, fstat, mkdirat};
+use nix::sys::uio::pread;
+use nix::unistd::{UnlinkatFlags, unlinkat, write};
+
+use crate::model::limits::{MAX_KERNEL_FILE_BYTES, MAX_WORKLOADS};
+use crate::sys::xattr;
+
+#[derive(Debug)]
+pub struct Dir(OwnedFd);
+
+/// An open file of a cgroup.
+#[derive(Debug)]
+pub struct File(OwnedFd);
+
+/// A cgroup that was removed gives the first by name, and the second through an open descriptor.
+pub fn is_gone(errno: Errno) -> bool {
+    matches!(errno, Errno::ENOENT | Errno::ENODEV)
+}
+
+fn uninterrupted<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
+    loop {
+        match call() {
+            Err(Errno::EINTR) => {}
+            result => return result,
+        }
+    }
+}
+
+impl Dir {
+    pub fn open_mount(point: &Path) -> nix::Result<Dir> {
+        open(point, OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty()).map(Dir)
+    }
+
+    fn open_beneath(&self, path: &(impl NixPath + ?Sized), flags: OFlag) -> nix::Result<OwnedFd> {
+        let confined = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_NO_XDEV;
+        uninterrupted(|| openat2(&self.0, path, OpenHow::new().flags(flags | OFlag::O_CLOEXEC).resolve(confined)))
+    }
+
+    pub fn open_dir(&self, path: &str) -> nix::Result<Dir> {
+        self.open_beneath(if path.is_empty() { "." } else { path }, OFlag::O_DIRECTORY).map(Dir)
+    }
+
+    pub fn open_for_update(&self, file: &str) -> nix::Result<File> {
+        self.open_beneath(file, OFlag::O_RDWR).map(File)
+    }
+
+    pub fn read(&self, file: &str) -> nix::Result<String> {
+        File(self.open_beneath(file, OFlag::O_RDONLY)?).read()
+    }
+
+    pub fn write(&self, file: &str, text: &str) -> nix::Result<()> {
+        File(self.open_beneath(file, OFlag::O_WRONLY)?).write(text)
+    }
+
+    pub fn make_child(&self, name: &str) -> nix::Result<()> {
+        mkdirat(&self.0, name, Mode::from_bits_truncate(0o755))
+    }
+
+    pub fn remove_child(&self, name: &str) -> nix::Result<()> {
+        unlinkat(&self.0, name, UnlinkatFlags::RemoveDir)
+    }
+
+    /// The names of the cgroups directly below. One that is not UTF-8 is `EILSEQ`.
+    pub fn children(&self) -> nix::Result<Vec<String>> {
+        // A cgroup has two links and one for each child, which spares most callers the listing.
+        if fstat(&self.0)?.st_nlink == 2 {
+            return Ok(Vec::new());
+        }
+        let mut names = Vec::new();
+        for entry in nix::dir::Dir::from_fd(self.open_dir("")?.0)?.iter() {
+            let entry = entry?;
+            let name = entry.file_name();
+            if entry.file_type() == Some(nix::dir::Type::Directory) && name != c"." && name != c".." {
+                names.push(name.to_str().map_err(|_| Errno::EILSEQ)?.to_owned());
+            }
+            if names.len() > 2 * MAX_WORKLOADS {
+                return Err(Errno::E2BIG);
+            }
+        }
+        Ok(names)
+    }
+
+    pub fn owner(&self) -> nix::Result<u32> {
+        Ok(fstat(&self.0)?.st_uid)
+    }
+
+    /// Empty if it is absent, or if the kernel keeps none on cgroups (before Linux 5.7).
+    pub fn attribute(&self, name: &CStr) -> nix::Result<String> {
+        match xattr::get(self.0.as_fd(), name) {
+            Err(Errno::EOPNOTSUPP) => Ok(String::new()),
+            value => Ok(String::from_utf8_lossy(&value?.unwrap_or_default()).into_owned()),
+        }
+    }
+
+    /// An empty text removes the attribute.
+    pub fn set_attribute(&self, name: &CStr, text: &str) -> nix::Result<()> {
+        xattr::set(self.0.as_fd(), name, Some(text.as_bytes()).filter(|text| !text.is_empty()))
+    }
+}
+
+impl From<Dir> for OwnedFd {
+    fn from(dir: Dir) -> OwnedFd {
+        dir.0
+    }
+}
+
+impl File {
+    /// From the start, without the final newline.
+    pub fn read(&self) -> nix::Result<String> {
+        let mut bytes = Vec::new();
+        let mut chunk = [0u8; 1024];
+        loop {
+            let offset = bytes.len().try_into().map_err(|_| Errno::EFBIG)?;
+            let length = uninterrupted(|| pread(&self.0, &mut chunk, offset))?;
+            bytes.extend(chunk.iter().take(length));
+            if length < chunk.len() {
+                bytes.truncate(bytes.trim_ascii_end().len());
+                return String::from_utf8(bytes).map_err(|_| Errno::EILSEQ);
+            }
+            if bytes.len() > MAX_KERNEL_FILE_BYTES {
+                return Err(Errno::EFBIG);
+            }
+        }
+    }
+
+    /// The kernel takes each `write` as one whole value, and never sees one of no bytes.
+    pub fn write(&self, text: &str) -> nix::Result<()> {
+        let text = if text.is_empty() { "\n" } else { text };
+        let written = uninterrupted(|| write(&self.0, text.as_bytes()))?;
+        if written == text.len() { Ok(()) } else { Err(Errno::E2BIG) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_writer_cannot_be_led_out_of_its_tree_or_create_a_file() {
+        let scratch = tempfile::tempdir().unwrap();
+        let (tree, outside) = (scratch.path().join("tree"), scratch.path().join("outside"));
+        fs::create_dir(&tree).unwrap();
+        fs::write(&outside, "kept").unwrap();
+        std::os::unix::fs::symlink(&outside, tree.join("link")).unwrap();
+        let dir = Dir::open_mount(&tree).unwrap();
+        assert_eq!(dir.write("link", "x"), Err(Errno::ELOOP));
+        assert_eq!(dir.write("../outside", "x"), Err(Errno::EXDEV));
+        assert_eq!(dir.write(outside.to_str().unwrap(), "x"), Err(Errno::EXDEV));
+        assert_eq!(dir.write("new", "x"), Err(Errno::ENOENT));
+        assert_eq!(fs::read_to_string(outside).unwrap(), "kept");
+    }
+
+    #[test]
+    fn a_long_file_is_read_whole() {
+        let scratch = tempfile::tempdir().unwrap();
+        fs::write(scratch.path().join("procs"), "1234567\n".repeat(256)).unwrap();
+        assert_eq!(Dir::open_mount(scratch.path()).unwrap().read("procs").unwrap().lines().count(), 256);
+    }
+}

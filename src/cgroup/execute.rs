@@ -1,0 +1,184 @@
+//! Carries out a plan. Each write is read back before the next begins.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::errno::Errno;
+
+use super::dir::{Dir, is_gone};
+use super::{Action, Hierarchies, Knob, MountId, Step, Value, Version, fault, mark};
+use crate::model::limits::MAX_NESTED_CGROUPS;
+use crate::model::{CgroupPath, Error, ErrorKind, Quoted, Result};
+
+/// A plan that failed and was undone, as far as that was possible.
+#[derive(Debug)]
+pub struct Failure {
+    pub cause: Error,
+    /// The first error of the undo. With it, the kernel holds neither the old state nor the new.
+    pub undo: Option<Error>,
+}
+
+/// Takes all the steps and then runs `finish`, or else undoes them.
+pub fn apply(hierarchies: &Hierarchies, steps: &[Step], finish: impl FnOnce() -> Result<()>) -> Result<(), Failure> {
+    let mut writer = Writer::new(hierarchies);
+    let mut taken = 0;
+    let outcome = steps.iter().try_for_each(|step| {
+        fault::point(step)?;
+        let outcome = writer.take(step);
+        taken += usize::from(outcome.is_ok() || writer.wrote);
+        outcome
+    });
+    let Err(cause) = outcome.and_then(|()| finish()) else { return Ok(()) };
+    let undo = steps.iter().take(taken).rev().flat_map(|step| &step.undo);
+    let errors: Vec<_> = undo.filter_map(|step| fault::point(step).and_then(|()| writer.take_back(step)).err()).collect();
+    Err(Failure { cause, undo: errors.into_iter().next() })
+}
+
+/// Takes every step that can be taken, and gives the outcome of each. For recovery and repair, which
+/// have no good state to go back to.
+pub fn converge(hierarchies: &Hierarchies, steps: &[Step]) -> Vec<Result<()>> {
+    let mut writer = Writer::new(hierarchies);
+    steps.iter().map(|step| writer.take_back(step)).collect()
+}
+
+struct Writer<'a> {
+    hierarchies: &'a Hierarchies,
+    /// The directory last used in each hierarchy.
+    open: [Option<(CgroupPath, Dir)>; 4],
+    /// Whether the kernel accepted the last step, even if it then failed its check.
+    wrote: bool,
+}
+
+impl<'a> Writer<'a> {
+    fn new(hierarchies: &'a Hierarchies) -> Writer<'a> {
+        Writer { hierarchies, open: [const { None }; 4], wrote: false }
+    }
+
+    fn dir(&mut self, mount: MountId, path: &CgroupPath) -> nix::Result<&Dir> {
+        let slot = &mut self.open[mount as usize];
+        let entry = match slot.take() {
+            Some(entry) if entry.0 == *path => entry,
+            _ => (path.clone(), self.hierarchies.open(mount, path)?),
+        };
+        Ok(&slot.insert(entry).1)
+    }
+
+    fn take(&mut self, step: &Step) -> Result<()> {
+        self.wrote = false;
+        match &step.action {
+            Action::Create => self.create(step.mount, &step.path),
+            Action::Remove => self.remove(step.mount, &step.path),
+            Action::Write(Knob::Mark, value) => {
+                // Only a rebuild after the loss of both state files reads it, and not every kernel keeps it.
+                let text = value.text(self.hierarchies.version());
+                let _ = self.dir(step.mount, &step.path).and_then(|dir| dir.set_attribute(mark::ATTRIBUTE, &text));
+                Ok(())
+            }
+            Action::Write(knob, value) => self.write(step, *knob, value),
+            Action::Join(pid) => self.join(step.mount, &step.path, *pid),
+        }
+    }
+
+    /// Like `take`, for a step that may restore a blank set. The kernel refuses that once there are
+    /// tasks, and the parent's set is what a blank one stands for.
+    fn take_back(&mut self, step: &Step) -> Result<()> {
+        let outcome = self.take(step);
+        let (Err(_), Action::Write(knob, value), Some(parent)) = (&outcome, &step.action, step.path.parent()) else {
+            return outcome;
+        };
+        let Some(file) = knob.effective_file(self.hierarchies.version()).filter(|_| value.is_blank_set()) else {
+            return outcome;
+        };
+        match self.hierarchies.read(step.mount, &parent, file)?.and_then(|text| knob.parse(&text)) {
+            Some(inherited) => self.write(step, *knob, &inherited),
+            None => outcome,
+        }
+    }
+
+    fn in_parent(&mut self, mount: MountId, path: &CgroupPath, act: fn(&Dir, &str) -> nix::Result<()>) -> nix::Result<()> {
+        act(self.dir(mount, &path.parent().ok_or(Errno::EPERM)?)?, path.file_name())
+    }
+
+    fn create(&mut self, mount: MountId, path: &CgroupPath) -> Result<()> {
+        let mut made = self.in_parent(mount, path, Dir::make_child);
+        if made == Err(Errno::EEXIST) {
+            // The books do not know it, so nothing is known of its values.
+            self.remove(mount, path).map_err(|error| error.context("an unknown cgroup is in the way"))?;
+            made = self.in_parent(mount, path, Dir::make_child);
+        }
+        made.map_err(|errno| self.hierarchies.error("make", mount, path, "", errno))
+    }
+
+    fn remove(&mut self, mount: MountId, path: &CgroupPath) -> Result<()> {
+        let mut removed = self.in_parent(mount, path, Dir::remove_child);
+        // A task that is exiting has left cgroup.procs a moment before it stops counting.
+        for pause_ms in [0, 1, 4, 16, 64, 128] {
+            if removed != Err(Errno::EBUSY) {
+                break;
+            }
+            sleep(Duration::from_millis(pause_ms));
+            let nested = self.hierarchies.subtree(mount, path, MAX_NESTED_CGROUPS)?;
+            removed = nested.iter().rev().try_for_each(|each| self.in_parent(mount, each, Dir::remove_child));
+        }
+        match removed {
+            Err(Errno::EBUSY) => Err(Error::busy(format!("{} still has tasks", self.hierarchies.describe(mount, path, "")))),
+            Err(errno) if !is_gone(errno) => Err(self.hierarchies.error("remove", mount, path, "", errno)),
+            _ => Ok(()),
+        }
+    }
+
+    fn write(&mut self, step: &Step, knob: Knob, value: &Value) -> Result<()> {
+        let (hierarchies, version) = (self.hierarchies, self.hierarchies.version());
+        let (file, text) = (knob.file(version), value.text(version));
+        let effective = knob.effective_file(version).filter(|_| !value.is_blank_set());
+        let mut wrote = false;
+        let read_back = self.dir(step.mount, &step.path).and_then(|dir| {
+            let open = dir.open_for_update(&file)?;
+            open.write(&text)?;
+            wrote = true;
+            effective.map_or_else(|| open.read(), |effective| dir.read(effective))
+        });
+        self.wrote = wrote;
+        let place = || hierarchies.describe(step.mount, &step.path, &file);
+        match read_back {
+            Ok(held) if knob.parse(&held).is_some_and(|held| is_verified(step, &held, value)) => Ok(()),
+            Ok(held) => {
+                let error = Error::kernel(format!("wrote {} to {}, but the kernel enforces {}", Quoted(&text), place(), Quoted(&held)));
+                Err(match effective {
+                    Some(_) => error.note("a cpuset gets only what is online and within its ancestors' sets"),
+                    None => error,
+                })
+            }
+            Err(errno) if is_gone(errno) && knob.is_dispensable(value, version) => Ok(()),
+            Err(errno) if is_gone(errno) && step.may_vanish && !hierarchies.exists(step.mount, &step.path)? => Ok(()),
+            Err(errno) => {
+                let failed = format!("cannot write {} to {}: {errno:?}", Quoted(&text), place());
+                Err(match knob.rule(errno, version) {
+                    Some(rule) if errno == Errno::EBUSY && matches!(value, Value::Amount(_)) => Error::deferred(failed).note(rule),
+                    Some(rule) => Error::kernel(failed).note(rule),
+                    None => Error::io(failed, errno),
+                })
+            }
+        }
+    }
+
+    fn join(&mut self, mount: MountId, path: &CgroupPath, pid: i32) -> Result<()> {
+        let errno = match self.dir(mount, path).and_then(|dir| dir.write("cgroup.procs", &pid.to_string())) {
+            Ok(()) | Err(Errno::ESRCH) => return Ok(()),
+            Err(errno) => errno,
+        };
+        let failed = format!("cannot move process {pid} to {}: {errno:?}", self.hierarchies.describe(mount, path, ""));
+        let rule = match (errno, self.hierarchies.version()) {
+            (Errno::ENOSPC, Version::V1) => "a v1 cpuset takes no tasks while its cpus or mems are blank",
+            (Errno::EBUSY, Version::V2) => "a cgroup that has controllers enabled for its children takes no processes",
+            (Errno::EINVAL, _) => "kernel threads cannot be moved, nor real-time tasks to a cgroup without real-time budget",
+            _ => return Err(Error::io(failed, errno)),
+        };
+        Err(Error::new(ErrorKind::Kernel, failed).note(rule))
+    }
+}
+
+/// Whether `held`, read from the kernel, enforces `wanted`.
+pub(super) fn is_verified(step: &Step, held: &Value, wanted: &Value) -> bool {
+    held.satisfies(wanted) || (step.is_flexible && held.overlap(wanted).as_ref() == Some(held))
+}

@@ -1,0 +1,188 @@
+//! The open hierarchies, through which every cgroup is reached.
+
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::unistd::{SysconfVar, sysconf};
+
+use super::dir::{Dir, is_gone};
+use super::{Controller, Controllers, MountId, Mounts, Version, mounts};
+use crate::model::{CgroupMode, CgroupPath, CgroupReport, Error, Printable, Result};
+
+/// The mounted hierarchies that have the controllers cgpin uses. Opening them needs no privilege.
+///
+/// On a hybrid host these are the v1 ones. The v2 hierarchy beside them is how systemd tracks
+/// processes, and cgpin leaves it alone.
+#[derive(Debug)]
+pub struct Hierarchies {
+    mode: CgroupMode,
+    mounts: Mounts,
+    open: [Option<Mount>; 4],
+    page_bytes: u64,
+}
+
+#[derive(Debug)]
+struct Mount {
+    dir: Dir,
+    point: PathBuf,
+    top: CgroupPath,
+}
+
+impl Mount {
+    fn open(point: &Path, top: CgroupPath) -> Result<Mount> {
+        let dir = Dir::open_mount(point).map_err(|errno| Error::io(format_args!("cannot open {}", point.display()), errno))?;
+        Ok(Mount { dir, point: point.to_owned(), top })
+    }
+
+    fn relative<'a>(&self, cgroup: &'a CgroupPath) -> Option<&'a str> {
+        let rest = cgroup.as_str().strip_prefix(self.top.as_str()).filter(|_| cgroup.is_within(&self.top))?;
+        Some(rest.trim_start_matches('/'))
+    }
+}
+
+impl Hierarchies {
+    pub fn discover() -> Result<Hierarchies> {
+        let mode = mounts::mode();
+        let mut open = [const { None }; 4];
+        let mut by_controller = [None; 4];
+        let mut add = |id: MountId, controllers: Controllers, mount: Mount| {
+            controllers.iter().for_each(|controller| by_controller[controller as usize] = Some(id));
+            open[id as usize] = Some(mount);
+        };
+        if mode == CgroupMode::V2 {
+            let mount = Mount::open(Path::new(mounts::UNIFIED), CgroupPath::root())?;
+            let listed = mount.dir.read("cgroup.controllers").map_err(|errno| match errno {
+                Errno::ENOSYS => Error::unsupported("this kernel has no openat2; cgpin needs Linux 5.6 or later"),
+                _ => Error::io(format_args!("cannot read {}/cgroup.controllers", mounts::UNIFIED), errno),
+            })?;
+            add(Mounts::UNIFIED, Controllers::listed_in(&listed), mount);
+        } else {
+            for found in mounts::v1() {
+                if let Some(id) = found.controllers.iter().next() {
+                    add(id, found.controllers, Mount::open(&found.point, found.top)?);
+                }
+            }
+        }
+        let version = if mode == CgroupMode::V2 { Version::V2 } else { Version::V1 };
+        let page_bytes = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().and_then(|bytes| bytes.try_into().ok());
+        Ok(Hierarchies { mode, mounts: Mounts { version, by_controller }, open, page_bytes: page_bytes.unwrap_or(4096) })
+    }
+
+    pub fn report(&self) -> CgroupReport {
+        let point = |controller: Controller| {
+            let mount = self.mount(self.mounts.of(controller)?)?;
+            Some((controller.to_string(), mount.point.to_string_lossy().into_owned()))
+        };
+        CgroupReport { mode: self.mode, controllers: Controller::ALL.into_iter().filter_map(point).collect() }
+    }
+
+    pub fn mounts(&self) -> Mounts {
+        self.mounts
+    }
+
+    pub fn version(&self) -> Version {
+        self.mounts.version
+    }
+
+    /// The size of an ordinary page, to which the kernel rounds memory limits.
+    pub fn page_bytes(&self) -> u64 {
+        self.page_bytes
+    }
+
+    fn mount(&self, id: MountId) -> Option<&Mount> {
+        self.open[id as usize].as_ref()
+    }
+
+    /// The highest cgroup that is visible in a hierarchy.
+    pub fn top(&self, mount: MountId) -> CgroupPath {
+        self.mount(mount).map_or_else(CgroupPath::root, |mount| mount.top.clone())
+    }
+
+    /// The visible cgroups from the top down to `cgroup`.
+    pub(super) fn lineage(&self, mount: MountId, cgroup: &CgroupPath) -> Vec<CgroupPath> {
+        let top = self.top(mount);
+        cgroup.lineage().into_iter().filter(|path| path.is_within(&top)).collect()
+    }
+
+    pub(super) fn open(&self, mount: MountId, cgroup: &CgroupPath) -> nix::Result<Dir> {
+        let mount = self.mount(mount).ok_or(Errno::ENOENT)?;
+        mount.dir.open_dir(mount.relative(cgroup).ok_or(Errno::ENOENT)?)
+    }
+
+    /// `None` if the cgroup does not exist.
+    pub(super) fn find(&self, mount: MountId, cgroup: &CgroupPath) -> Result<Option<Dir>> {
+        match self.open(mount, cgroup) {
+            Ok(dir) => Ok(Some(dir)),
+            Err(errno) if is_gone(errno) || errno == Errno::ENOTDIR => Ok(None),
+            Err(errno) => Err(self.error("open", mount, cgroup, "", errno)),
+        }
+    }
+
+    pub fn exists(&self, mount: MountId, cgroup: &CgroupPath) -> Result<bool> {
+        Ok(self.find(mount, cgroup)?.is_some())
+    }
+
+    /// `None` if the cgroup or the file does not exist.
+    pub fn read(&self, mount: MountId, cgroup: &CgroupPath, file: &str) -> Result<Option<String>> {
+        match self.open(mount, cgroup).and_then(|dir| dir.read(file)) {
+            Ok(text) => Ok(Some(text)),
+            Err(errno) if is_gone(errno) => Ok(None),
+            Err(errno) => Err(self.error("read", mount, cgroup, file, errno)),
+        }
+    }
+
+    /// The cgroups directly below `cgroup`; none if it does not exist.
+    pub fn children(&self, mount: MountId, cgroup: &CgroupPath) -> Result<Vec<CgroupPath>> {
+        match self.open(mount, cgroup).and_then(|dir| dir.children()) {
+            Ok(names) => Ok(names.iter().map(|name| cgroup.child(name)).collect()),
+            Err(errno) if is_gone(errno) => Ok(Vec::new()),
+            Err(errno) => Err(self.error("list", mount, cgroup, "", errno)),
+        }
+    }
+
+    /// `cgroup` and at most `limit` cgroups below it, each before its children.
+    pub fn subtree(&self, mount: MountId, cgroup: &CgroupPath, limit: usize) -> Result<Vec<CgroupPath>> {
+        let mut found = vec![cgroup.clone()];
+        let mut visited = 0;
+        while let Some(next) = found.get(visited) {
+            found.extend(self.children(mount, next)?);
+            visited += 1;
+            if found.len() > limit + 1 {
+                let place = self.describe(mount, cgroup, "");
+                return Err(Error::limit_exceeded(format!("there are more than {limit} cgroups below {place}")));
+            }
+        }
+        Ok(found)
+    }
+
+    /// Where a cgroup is in the file system, for inotify and for messages. Writes never go this way.
+    pub fn locate(&self, mount: MountId, cgroup: &CgroupPath) -> PathBuf {
+        match self.mount(mount) {
+            Some(mount) => mount.point.join(mount.relative(cgroup).unwrap_or(cgroup.as_str().trim_start_matches('/'))),
+            None => cgroup.as_str().into(),
+        }
+    }
+
+    pub fn describe(&self, mount: MountId, cgroup: &CgroupPath, file: &str) -> String {
+        Printable(self.locate(mount, cgroup).join(file).to_string_lossy().trim_end_matches('/')).to_string()
+    }
+
+    pub(super) fn error(&self, verb: &str, mount: MountId, cgroup: &CgroupPath, file: &str, errno: Errno) -> Error {
+        let error = Error::io(format_args!("cannot {verb} {}", self.describe(mount, cgroup, file)), errno);
+        match errno {
+            Errno::EACCES | Errno::EPERM => error.note("run cgpin as root, or through cgpind"),
+            Errno::EROFS => error.note("the hierarchy must be mounted writable"),
+            _ => error,
+        }
+    }
+
+    /// A descriptor for `CLONE_INTO_CGROUP`.
+    pub fn open_for_clone(&self, cgroup: &CgroupPath) -> Result<OwnedFd> {
+        if self.version() == Version::V1 {
+            return Err(Error::unsupported("CLONE_INTO_CGROUP needs cgroup v2; attach the process instead"));
+        }
+        let dir = self.open(Mounts::UNIFIED, cgroup);
+        dir.map(OwnedFd::from).map_err(|errno| self.error("open", Mounts::UNIFIED, cgroup, "", errno))
+    }
+}

@@ -1,0 +1,334 @@
+//! Which cgroups a workload has, and what each of their files should hold. Pure.
+//!
+//! ```text
+//! TREE/w-NAME/m-MEMBER          a workload and its members
+//! TREE/shared/w-NAME/m-MEMBER   the same for sharedOnly workloads, under the one cpuset of `shared`
+//! ```
+//!
+//! The prefixes keep a name such as `tasks` or `cpu.max` apart from the kernel's files.
+
+use super::values::{member_values, workload_values};
+use super::{Controller, Controllers, Knob, Mark, Mounts, Settings, Value, Version};
+use crate::model::{
+    Bandwidth, Binding, CgroupPath, CpuSet, Enforcement, Limit, Member, Name, NodeSet, PageSize, Shares, Values, Workload,
+    is_grouped,
+};
+
+const GROUP: &str = "shared";
+const WORKLOAD_PREFIX: &str = "w-";
+const MEMBER_PREFIX: &str = "m-";
+
+/// Everything about the host that the wanted values depend on.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Layout {
+    pub mounts: Mounts,
+    pub tree: CgroupPath,
+    /// The controllers that work in the tree.
+    pub controllers: Controllers,
+    /// Goes into each [`Mark`].
+    pub ledger: u32,
+    pub online: CpuSet,
+    /// The reserved CPUs, which take tasks that have nowhere else to run.
+    pub refuge: CpuSet,
+    pub mems: NodeSet,
+    pub page_sizes: Vec<PageSize>,
+    pub page_bytes: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    /// cgpin makes and removes the cgroup, and every managed file in it is cgpin's.
+    Cgpin,
+    /// Only the files that have a wanted value are cgpin's.
+    Other,
+}
+
+/// One cgroup as it should be.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Node {
+    pub path: CgroupPath,
+    pub owner: Owner,
+    /// Its values bound those of managed cgroups below it.
+    pub is_parent: bool,
+    /// Its sets say where it may run at most, so an ancestor's narrower ones are no fault.
+    pub is_flexible: bool,
+    /// The hierarchies in which it exists.
+    pub mounts: Controllers,
+    pub settings: Settings,
+}
+
+impl Layout {
+    pub fn group_path(&self) -> CgroupPath {
+        self.tree.child(GROUP)
+    }
+
+    pub fn workload_path(&self, workload: &Workload) -> CgroupPath {
+        let parent = if is_grouped(workload) { &self.group_path() } else { &self.tree };
+        parent.child(format_args!("{WORKLOAD_PREFIX}{}", workload.name))
+    }
+
+    pub fn member_path(&self, workload: &Workload, member: &Name) -> CgroupPath {
+        self.workload_path(workload).child(format_args!("{MEMBER_PREFIX}{member}"))
+    }
+
+    /// The workload and the member that a cgroup in the tree belongs to by its path.
+    pub fn names_in(&self, path: &CgroupPath) -> Option<(Name, Option<Name>)> {
+        let below = path.as_str().strip_prefix(self.tree.as_str())?.strip_prefix('/')?;
+        let mut components = below.split('/').peekable();
+        components.next_if_eq(&GROUP);
+        let mut next = |prefix| components.next()?.strip_prefix(prefix)?.parse().ok();
+        Some((next(WORKLOAD_PREFIX)?, next(MEMBER_PREFIX)))
+    }
+
+    /// Whether a workload takes its cpuset from the group.
+    pub fn shares_cpuset(&self, workload: &Workload) -> bool {
+        is_grouped(workload) && self.mounts.can_share_cpuset()
+    }
+
+    pub(super) fn pool_or_refuge(&self, pool: &CpuSet) -> CpuSet {
+        if pool.is_empty() { self.refuge.clone() } else { pool.clone() }
+    }
+
+    /// The top of the tree and the group. `grouped_shares` is the summed weight in the group.
+    pub fn tree_nodes(&self, pool: &CpuSet, grouped_shares: u64) -> Vec<Node> {
+        let node = |path, is_parent, cpus, offered| {
+            let mut settings = Settings::default();
+            self.set_cpuset(&mut settings, cpus, self.mems.clone());
+            self.set_subtree(&mut settings, offered);
+            settings.retain(|knob| knob.controller().is_none_or(|controller| self.controllers.has(controller)));
+            let mounts = self.mounts.holding(self.controllers);
+            Node { path, owner: Owner::Cgpin, is_parent, is_flexible: false, mounts, settings }
+        };
+        let mut top = node(self.tree.clone(), true, self.online.clone(), self.controllers);
+        if self.mounts.version == Version::V2 {
+            top.settings.retain(|knob| knob == Knob::Subtree);
+        }
+        let mut group = match self.mounts.can_share_cpuset() {
+            true => node(self.group_path(), false, self.pool_or_refuge(pool), self.without(Controller::Cpuset)),
+            false => node(self.group_path(), true, self.online.clone(), self.controllers),
+        };
+        if self.controllers.has(Controller::Cpu) {
+            group.settings.set(Knob::Weight, self.weight(Shares::clamped(grouped_shares)));
+        }
+        vec![top, group]
+    }
+
+    /// A workload's cgroups, each before its children. Unbound members have none.
+    pub fn nodes(&self, pool: &CpuSet, workload: &Workload) -> Vec<Node> {
+        let mut nodes = Vec::with_capacity(workload.members.len() + 1);
+        if workload.enforcement == Enforcement::Own {
+            let values = workload_values(self, pool, workload);
+            let names_memory = workload.members.iter().any(|member| member.resources.memory.is_some());
+            let mut parent = self.own_node(workload, self.workload_path(workload), values, names_memory);
+            parent.is_parent = true;
+            self.set_subtree(&mut parent.settings, self.own_controllers(workload, true));
+            if self.mounts.version == Version::V2 {
+                parent.settings.retain(|knob| knob != Knob::Mems);
+            }
+            nodes.push(parent);
+        }
+        nodes.extend(workload.members.iter().filter_map(|member| self.member_node(pool, workload, member)));
+        nodes
+    }
+
+    pub fn member_node(&self, pool: &CpuSet, workload: &Workload, member: &Member) -> Option<Node> {
+        let binding = member.binding.as_ref()?;
+        let values = member_values(self, pool, workload, member);
+        let pins_memory = !member.placement.mems.is_empty();
+        let mut node = match workload.enforcement {
+            Enforcement::Own => self.own_node(workload, binding.cgroup.clone(), values, member.resources.memory.is_some()),
+            Enforcement::Adopted | Enforcement::External => {
+                let mut settings = self.settings(values, self.mounts.controllers());
+                settings.retain(|knob| knob != Knob::Mems || pins_memory);
+                let used = settings.iter().filter_map(|(knob, _)| knob.controller()).collect();
+                Node {
+                    path: binding.cgroup.clone(),
+                    owner: Owner::Other,
+                    is_parent: false,
+                    is_flexible: member.is_shared() && !pins_memory,
+                    mounts: self.mounts.holding(used),
+                    settings,
+                }
+            }
+        };
+        if pins_memory && self.mounts.version == Version::V1 {
+            node.settings.set(Knob::Migrate, Value::number(1));
+        }
+        node.settings.set(Knob::Mark, self.mark(workload, member, binding));
+        Some(node)
+    }
+
+    fn without(&self, left_out: Controller) -> Controllers {
+        self.controllers.iter().filter(|controller| *controller != left_out).collect()
+    }
+
+    /// On v1, joining a memory cgroup lifts a process out of the limits of its present one, so that
+    /// happens only where the request names a limit in their place.
+    fn own_controllers(&self, workload: &Workload, names_memory: bool) -> Controllers {
+        let names_memory = names_memory || workload.limits.as_ref().is_some_and(|limits| limits.memory.is_some());
+        let is_used = |controller: &Controller| match controller {
+            Controller::Cpuset => !self.shares_cpuset(workload),
+            Controller::Memory => names_memory || self.mounts.version == Version::V2,
+            Controller::Cpu | Controller::Hugetlb => true,
+        };
+        self.controllers.iter().filter(is_used).collect()
+    }
+
+    fn own_node(&self, workload: &Workload, path: CgroupPath, values: Values, names_memory: bool) -> Node {
+        let controllers = self.own_controllers(workload, names_memory);
+        let mut settings = self.settings(values, controllers);
+        for knob in [Knob::Bandwidth, Knob::Burst, Knob::Weight, Knob::Memory, Knob::Swap] {
+            if settings.get(knob).is_none() && knob.controller().is_some_and(|controller| controllers.has(controller)) {
+                settings.set(knob, knob.initial(self.mounts.version));
+            }
+        }
+        let mounts = self.mounts.holding(controllers);
+        Node { path, owner: Owner::Cgpin, is_parent: false, is_flexible: false, mounts, settings }
+    }
+
+    fn settings(&self, values: Values, controllers: Controllers) -> Settings {
+        let mut settings = Settings::default();
+        self.set_cpuset(&mut settings, values.cpus, values.mems);
+        if let Some((quota, period)) = values.cpu_quota.zip(values.cpu_period) {
+            settings.set(Knob::Bandwidth, Value::Bandwidth(Bandwidth { quota, period }));
+        }
+        if let Some(burst) = values.cpu_burst {
+            settings.set(Knob::Burst, Value::number(burst));
+        }
+        if let Some(shares) = values.cpu_shares {
+            settings.set(Knob::Weight, self.weight(Shares::clamped(shares)));
+        }
+        if let Some((memory, total)) = values.memory.zip(values.memory_swap) {
+            let swap = match (self.mounts.version, memory) {
+                (Version::V2, Limit::At(memory)) => total.map(|total| total.saturating_sub(memory)),
+                _ => total,
+            };
+            settings.set(Knob::Memory, Value::bytes(memory, self.page_bytes));
+            settings.set(Knob::Swap, Value::bytes(swap, self.page_bytes));
+        }
+        for (size, limit) in values.hugepages {
+            // With the fault limit alone, a mapping beyond it succeeds and the first touch is SIGBUS.
+            settings.set(Knob::Hugetlb(size), Value::bytes(limit, size.bytes()));
+            settings.set(Knob::HugetlbReserved(size), Value::bytes(limit, size.bytes()));
+        }
+        settings.retain(|knob| knob.controller().is_some_and(|controller| controllers.has(controller)));
+        settings
+    }
+
+    fn set_cpuset(&self, settings: &mut Settings, cpus: CpuSet, mems: NodeSet) {
+        settings.set(Knob::Cpus, Value::Cpus(cpus));
+        settings.set(Knob::Mems, Value::Nodes(mems));
+    }
+
+    fn set_subtree(&self, settings: &mut Settings, controllers: Controllers) {
+        if self.mounts.version == Version::V2 {
+            settings.set(Knob::Subtree, Value::Controllers(controllers));
+        }
+    }
+
+    fn weight(&self, shares: Shares) -> Value {
+        Value::number(if self.mounts.version == Version::V1 { shares.get() } else { shares.weight() })
+    }
+
+    fn mark(&self, workload: &Workload, member: &Member, binding: &Binding) -> Value {
+        let mark = Mark {
+            ledger: self.ledger,
+            name: workload.name.clone(),
+            id: workload.id,
+            member: member.name.clone(),
+            binding_id: binding.id,
+            owner: workload.owner,
+            enforcement: workload.enforcement,
+            role: member.role,
+            unit: binding.unit.clone(),
+            auto_release: workload.auto_release,
+            isolate: workload.isolate,
+            leftover: workload.leftover,
+            exclusive: !member.is_shared(),
+            confined: member.resources.cpuset_cpus.is_some(),
+            pins_memory: !member.placement.mems.is_empty(),
+        };
+        Value::Text(serde_json::to_string(&mark).unwrap_or_default())
+    }
+}
+
+#[cfg(test)]
+impl Layout {
+    /// CPUs 0-7 with 0 reserved, two nodes, and every controller.
+    pub(crate) fn example(version: Version) -> Layout {
+        let mounts = Mounts::complete(version);
+        Layout {
+            mounts,
+            tree: "/t".parse().unwrap(),
+            controllers: mounts.controllers(),
+            ledger: 1,
+            online: "0-7".parse().unwrap(),
+            refuge: "0".parse().unwrap(),
+            mems: "0-1".parse().unwrap(),
+            page_sizes: vec!["2Mi".parse().unwrap(), "1Gi".parse().unwrap()],
+            page_bytes: 4096,
+        }
+    }
+
+    /// A bound workload whose members with exclusive CPUs have `cpus`.
+    pub(crate) fn example_workload(spec: serde_json::Value, cpus: &str) -> Workload {
+        let spec: crate::model::WorkloadSpec = serde_json::from_value(spec).unwrap();
+        let id = crate::model::Id(1);
+        let mut workload = Workload::new(&spec, id, 0).unwrap();
+        for (index, asked) in spec.members.iter().enumerate() {
+            let own = Layout::example(Version::V2).member_path(&workload, &asked.name);
+            let member = &mut workload.members[index];
+            member.binding = Some(Binding { id, cgroup: asked.cgroup.clone().unwrap_or(own), unit: None });
+            if asked.resources.exclusive_count() > 0 {
+                member.placement.cpus = cpus.parse().unwrap();
+            }
+        }
+        workload
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn nodes(version: Version, spec: serde_json::Value) -> Vec<Node> {
+        Layout::example(version).nodes(&"0-7".parse().unwrap(), &Layout::example_workload(spec, "1"))
+    }
+
+    #[test]
+    fn on_v1_only_a_named_memory_limit_moves_a_workload_to_a_memory_cgroup() {
+        for (resources, moves) in [(json!({"millicores": 500}), false), (json!({"memory": -1}), true)] {
+            let nodes = nodes(Version::V1, json!({"name": "w", "members": [{"resources": resources}]}));
+            assert!(nodes.iter().all(|node| node.mounts.has(Controller::Memory) == moves));
+        }
+    }
+
+    #[test]
+    fn a_shared_only_workload_has_no_cpuset_of_its_own() {
+        for version in [Version::V1, Version::V2] {
+            let nodes = nodes(version, json!({"name": "w", "sharedOnly": true, "members": [{}]}));
+            assert_eq!(nodes[1].path.as_str(), "/t/shared/w-w/m-main");
+            assert!(nodes.iter().all(|node| node.settings.get(Knob::Cpus).is_none()));
+        }
+    }
+
+    #[test]
+    fn an_adopted_cgroup_gets_its_cpus_and_what_is_named() {
+        let nodes = nodes(Version::V2, json!({"name": "w", "members": [{"cgroup": "/a", "resources": {"cpuWeight": 7}}]}));
+        let knobs: Vec<_> = nodes.iter().flat_map(|node| node.settings.iter().map(|(knob, _)| knob)).collect();
+        assert_eq!(knobs, [Knob::Mark, Knob::Cpus, Knob::Weight]);
+    }
+
+    #[test]
+    fn a_path_in_the_tree_gives_its_names() {
+        let names = |path: &str| {
+            let (workload, member) = Layout::example(Version::V2).names_in(&path.parse().unwrap())?;
+            Some(format!("{workload} {member:?}"))
+        };
+        assert_eq!(names("/t/shared/w-a/m-b/nested").unwrap(), "a Some(Name(\"b\"))");
+        assert_eq!(names("/t/w-shared").unwrap(), "shared None");
+        assert_eq!([names("/t/shared"), names("/t/other"), names("/tw-a")], [None, None, None]);
+    }
+}

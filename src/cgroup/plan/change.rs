@@ -1,0 +1,119 @@
+//! The difference between two states of one cgroup.
+
+use std::collections::BTreeMap;
+
+use crate::cgroup::{Controllers, Knob, Layout, MountId, Mounts, Node, Owner, Settings, Value, Version};
+use crate::model::CgroupPath;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Change {
+    pub path: CgroupPath,
+    pub owner: Owner,
+    pub is_parent: bool,
+    pub is_flexible: bool,
+    /// Somebody else's cgroup that the request is not about: if it is gone, there is nothing to do.
+    pub may_vanish: bool,
+    /// The hierarchies in which the cgroup exists, and in which it should.
+    pub existing: Controllers,
+    pub wanted: Controllers,
+    /// A knob without a value here has yet to be read from the kernel.
+    pub before: Settings,
+    pub after: Settings,
+}
+
+impl Change {
+    /// Pairs the cgroups of two states by path.
+    pub fn between(layout: &Layout, before: Vec<Node>, after: Vec<Node>) -> Vec<Change> {
+        let mut before: BTreeMap<_, _> = before.into_iter().map(|node| (node.path.clone(), node)).collect();
+        let mut changes = Vec::with_capacity(after.len());
+        for node in after {
+            let old = before.remove(&node.path);
+            changes.push(Change::new(node).starting_from(layout, old));
+        }
+        for old in before.into_values() {
+            let wanted = if old.owner == Owner::Cgpin { Controllers::default() } else { old.mounts };
+            let ended = Node { path: old.path.clone(), mounts: wanted, settings: Settings::default(), ..old };
+            changes.push(Change::new(ended).starting_from(layout, Some(old)));
+        }
+        changes
+    }
+
+    /// Towards `node`, from a cgroup that does not exist or of which nothing is known.
+    pub fn new(node: Node) -> Change {
+        Change {
+            path: node.path,
+            owner: node.owner,
+            is_parent: node.is_parent,
+            is_flexible: node.is_flexible,
+            may_vanish: node.owner == Owner::Other,
+            existing: Controllers::default(),
+            wanted: node.mounts,
+            before: Settings::default(),
+            after: node.settings,
+        }
+    }
+
+    fn starting_from(mut self, layout: &Layout, old: Option<Node>) -> Change {
+        let Some(old) = old else { return self };
+        (self.existing, self.before) = (old.mounts, old.settings);
+        if self.owner == Owner::Other {
+            // Limits that cgpin stops managing stay as they are, but a pin and a mark must go.
+            for (knob, undone) in [(Knob::Mems, Value::Nodes(layout.mems.clone())), (Knob::Mark, Value::Text(String::new()))] {
+                if self.before.get(knob).is_some() && self.after.get(knob).is_none() {
+                    self.after.set(knob, undone);
+                }
+            }
+        }
+        self
+    }
+
+    /// The change that brings the cgroup back in one hierarchy after its removal.
+    pub(super) fn remaking(&self, mounts: Mounts, mount: MountId) -> Change {
+        let mut after = self.before.clone();
+        after.retain(|knob| match knob.controller() {
+            Some(controller) => mounts.of(controller) == Some(mount),
+            None => self.existing.iter().next() == Some(mount),
+        });
+        let mut change = Change {
+            path: self.path.clone(),
+            existing: Controllers::default(),
+            wanted: [mount].into_iter().collect(),
+            before: Settings::default(),
+            after,
+            ..*self
+        };
+        change.assume_initial_values(mounts);
+        change
+    }
+
+    /// Fills in `before` for the hierarchies in which the cgroup has yet to be made.
+    pub fn assume_initial_values(&mut self, mounts: Mounts) {
+        for (knob, _) in self.after.iter() {
+            if self.owner == Owner::Cgpin && self.mount_of(mounts, knob).is_some_and(|mount| !self.existing.has(mount)) {
+                self.before.set(knob, knob.initial(mounts.version));
+            }
+        }
+    }
+
+    /// The hierarchy that has a knob. A mark goes into the cgroup's first.
+    pub fn mount_of(&self, mounts: Mounts, knob: Knob) -> Option<MountId> {
+        match knob.controller() {
+            _ if mounts.version == Version::V2 => Some(Mounts::UNIFIED),
+            Some(controller) => mounts.of(controller),
+            None => self.wanted.iter().next(),
+        }
+    }
+
+    /// The old and the new value, if a write is needed.
+    pub fn difference(&self, knob: Knob) -> Option<(&Value, &Value)> {
+        self.before.get(knob).zip(self.after.get(knob)).filter(|(old, new)| !old.satisfies(new))
+    }
+
+    pub fn differences(&self) -> impl Iterator<Item = (Knob, &Value, &Value)> {
+        self.after.iter().filter_map(|(knob, _)| self.difference(knob).map(|(old, new)| (knob, old, new)))
+    }
+
+    pub fn lowers(&self, knob: Knob) -> bool {
+        self.difference(knob).is_some_and(|(old, new)| !new.exceeds(old))
+    }
+}

@@ -1,0 +1,253 @@
+//! Orders the writes from one state of some cgroups to another, each with its undo. Pure.
+//!
+//! The order keeps every state in between acceptable to the kernel and harmless to the tasks, so the
+//! same steps undone in reverse are safe too.
+
+mod change;
+#[cfg(test)]
+mod tests;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::change::Change;
+use super::{Controller, Knob, MountId, Mounts, Owner, Value, Version};
+use crate::model::{Bandwidth, CgroupPath, Limit};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Action {
+    Create,
+    /// With any cgroups that the workload made below it.
+    Remove,
+    Write(Knob, Value),
+    /// Moves a process here.
+    Join(i32),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Step {
+    pub mount: MountId,
+    pub path: CgroupPath,
+    pub action: Action,
+    /// The effective set may be a part of the written one.
+    pub is_flexible: bool,
+    /// The step counts as done if its cgroup or process is gone.
+    pub may_vanish: bool,
+    /// What takes the step back, in order.
+    pub undo: Vec<Step>,
+}
+
+/// A process's way from one cgroup to another, in one hierarchy.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Move {
+    pub pid: i32,
+    pub mount: MountId,
+    pub from: CgroupPath,
+    pub to: CgroupPath,
+}
+
+impl Move {
+    /// A process that ends halfway is no failure here: whoever holds it by pidfd notices.
+    pub fn step(&self) -> Step {
+        let join = |path: &CgroupPath, undo| Step {
+            mount: self.mount,
+            path: path.clone(),
+            action: Action::Join(self.pid),
+            is_flexible: false,
+            may_vanish: false,
+            undo,
+        };
+        join(&self.to, vec![join(&self.from, Vec::new())])
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    /// First, because it fails while tasks remain, and their CPUs must not be given away then.
+    Remove,
+    Create,
+    RaiseParents,
+    /// Whoever only gives something up does so before anybody gains it.
+    LowerLeaves,
+    SwapLeaves,
+    RaiseLeaves,
+    LowerParents,
+    /// What follows moves or reclaims pages, which no undo brings back.
+    MigratePages,
+    NarrowParentNodes,
+    ShrinkLeafMemory,
+    ShrinkParentMemory,
+}
+
+impl Phase {
+    fn runs_bottom_up(self) -> bool {
+        matches!(self, Phase::Remove | Phase::LowerParents | Phase::NarrowParentNodes | Phase::ShrinkParentMemory)
+    }
+}
+
+/// The steps for `changes`, whose `before` has a value for every knob that `after` has.
+pub fn plan(mounts: Mounts, changes: &[Change]) -> Vec<Step> {
+    let mut steps = Vec::new();
+    let lowers_a_quota = changes.iter().any(|change| change.is_parent && change.lowers(Knob::Bandwidth));
+    for change in changes {
+        Planner { mounts, change, steps: &mut steps }.plan(lowers_a_quota);
+    }
+    steps.sort_by_cached_key(|(phase, step)| {
+        let depth = step.path.depth();
+        (*phase, if phase.runs_bottom_up() { usize::MAX - depth } else { depth })
+    });
+    steps.into_iter().map(|(_, step)| step).collect()
+}
+
+struct Planner<'a> {
+    mounts: Mounts,
+    change: &'a Change,
+    steps: &'a mut Vec<(Phase, Step)>,
+}
+
+impl Planner<'_> {
+    fn plan(&mut self, lowers_a_quota: bool) {
+        let change = self.change;
+        if change.owner == Owner::Cgpin {
+            for mount in change.existing.missing_from(change.wanted) {
+                self.remove(mount, lowers_a_quota);
+            }
+            for mount in change.wanted.missing_from(change.existing) {
+                let undo = vec![self.step(mount, Action::Remove, Vec::new())];
+                self.steps.push((Phase::Create, self.step(mount, Action::Create, undo)));
+            }
+        }
+        self.bandwidth();
+        self.memory();
+        for (knob, old, new) in change.differences() {
+            match knob {
+                Knob::Bandwidth | Knob::Burst | Knob::Memory | Knob::Swap => {}
+                Knob::Subtree | Knob::Mark | Knob::Migrate => self.write(Phase::Create, knob, old, new),
+                Knob::Cpus | Knob::Mems => self.cpuset(knob, old, new),
+                _ => self.write(self.phase(new.exceeds(old)), knob, old, new),
+            }
+        }
+    }
+
+    fn step(&self, mount: MountId, action: Action, undo: Vec<Step>) -> Step {
+        let Change { path, is_flexible, may_vanish, .. } = self.change;
+        Step { mount, path: path.clone(), action, is_flexible: *is_flexible, may_vanish: *may_vanish, undo }
+    }
+
+    fn is_new(&self, knob: Knob) -> bool {
+        let mount = self.change.mount_of(self.mounts, knob);
+        self.change.owner == Owner::Cgpin && mount.is_some_and(|mount| !self.change.existing.has(mount))
+    }
+
+    fn write(&mut self, phase: Phase, knob: Knob, old: &Value, new: &Value) {
+        let Some(mount) = self.change.mount_of(self.mounts, knob) else { return };
+        // A new cgroup is undone by its removal. Controllers stay on: others may have come to use them.
+        let undo = match self.is_new(knob) || knob == Knob::Subtree {
+            true => Vec::new(),
+            false => vec![self.step(mount, Action::Write(knob, old.clone()), Vec::new())],
+        };
+        // A new cgroup has no tasks and no children, so nothing can be in the way of its limits.
+        let phase = match phase {
+            _ if !self.is_new(knob) || phase == Phase::Create => phase,
+            _ if self.change.is_parent => Phase::RaiseParents,
+            _ => Phase::RaiseLeaves,
+        };
+        self.steps.push((phase, self.step(mount, Action::Write(knob, new.clone()), undo)));
+    }
+
+    fn phase(&self, rises: bool) -> Phase {
+        match (self.change.is_parent, rises) {
+            (true, true) => Phase::RaiseParents,
+            (true, false) => Phase::LowerParents,
+            (false, true) => Phase::RaiseLeaves,
+            (false, false) => Phase::LowerLeaves,
+        }
+    }
+
+    fn remove(&mut self, mount: MountId, lowers_a_quota: bool) {
+        // v1 checks a parent's quota against its removed children too, until they are freed.
+        if let Some(Value::Bandwidth(held)) = self.change.before.get(Knob::Bandwidth)
+            && self.mounts.version == Version::V1
+            && self.mounts.of(Controller::Cpu) == Some(mount)
+            && lowers_a_quota
+        {
+            let write = |quota, undo| self.step(mount, Action::Write(Knob::Quota, Value::Amount(quota)), undo);
+            let lift = write(Limit::Max, vec![write(held.quota, Vec::new())]);
+            self.steps.push((Phase::Remove, Step { may_vanish: true, ..lift }));
+        }
+        let undo = plan(self.mounts, &[self.change.remaking(self.mounts, mount)]);
+        self.steps.push((Phase::Remove, self.step(mount, Action::Remove, undo)));
+    }
+
+    /// A parent widens to the union before its children move, and narrows after them.
+    fn cpuset(&mut self, knob: Knob, old: &Value, new: &Value) {
+        if self.change.is_parent {
+            let union = old.union(new);
+            if union != *old {
+                self.write(Phase::RaiseParents, knob, old, &union);
+            }
+            if union != *new {
+                let phase = if knob == Knob::Cpus { Phase::LowerParents } else { Phase::NarrowParentNodes };
+                self.write(phase, knob, &union, new);
+            }
+            return;
+        }
+        let phase = match (new.exceeds(old), old.exceeds(new)) {
+            _ if knob == Knob::Mems => Phase::MigratePages,
+            (true, true) => Phase::SwapLeaves,
+            (gains, _) => self.phase(gains),
+        };
+        self.write(phase, knob, old, new);
+    }
+
+    /// The burst may never exceed the quota, so it falls before it and rises after it.
+    fn bandwidth(&mut self) {
+        let change = self.change;
+        let (bandwidth, burst) = (change.difference(Knob::Bandwidth), change.difference(Knob::Burst));
+        let phase = self.phase(bandwidth.is_none_or(|(old, new)| new.exceeds(old)));
+        if let Some((old, new)) = burst.filter(|(old, new)| old.exceeds(new)) {
+            self.write(phase, Knob::Burst, old, new);
+        }
+        match (bandwidth, self.mounts.version) {
+            (Some((Value::Bandwidth(old), Value::Bandwidth(new))), Version::V1) => self.v1_bandwidth(phase, *old, *new),
+            (Some((old, new)), _) => self.write(phase, Knob::Bandwidth, old, new),
+            (None, _) => {}
+        }
+        if let Some((old, new)) = burst.filter(|(old, new)| new.exceeds(old)) {
+            self.write(phase, Knob::Burst, old, new);
+        }
+    }
+
+    /// v1 checks the half-written pair too. Of the two possible ones, a leaf takes the lower, which its
+    /// parent allows, and a parent the higher, which covers its children.
+    fn v1_bandwidth(&mut self, phase: Phase, old: Bandwidth, new: Bandwidth) {
+        let quota_first = Bandwidth { quota: new.quota, period: old.period };
+        let period_first = Bandwidth { quota: old.quota, period: new.period };
+        let mut writes = [
+            (Knob::Quota, Value::Amount(old.quota), Value::Amount(new.quota)),
+            (Knob::Period, Value::number(old.period), Value::number(new.period)),
+        ];
+        let starts_with_period = match (old.quota, new.quota) {
+            // While there is no quota, any period is accepted.
+            (Limit::Max, _) => true,
+            (_, Limit::Max) => false,
+            _ => quota_first.allows_more_than(period_first) != self.change.is_parent,
+        };
+        if starts_with_period {
+            writes.reverse();
+        }
+        for (knob, old, new) in writes.iter().filter(|(_, old, new)| old != new) {
+            self.write(phase, *knob, old, new);
+        }
+    }
+
+    /// On v1 the memory limit may never exceed the limit on memory and swap together.
+    fn memory(&mut self) {
+        let change = self.change;
+        let shrink = if change.is_parent { Phase::ShrinkParentMemory } else { Phase::ShrinkLeafMemory };
+        for (knob, rises) in [(Knob::Swap, true), (Knob::Memory, true), (Knob::Memory, false), (Knob::Swap, false)] {
+            if let Some((old, new)) = change.difference(knob).filter(|(old, new)| new.exceeds(old) == rises) {
+                self.write(if rises { self.phase(true) } else { shrink }, knob, old, new);
+            }
+        }
+    }
+}

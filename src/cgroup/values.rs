@@ -1,0 +1,171 @@
+//! What a member's cgroup, and a workload's, should hold. Pure, and the same on v1 and v2.
+
+use super::Layout;
+use crate::model::{
+    Bandwidth, CpuSet, DEFAULT_PERIOD_US, Enforcement, Limit, MAX_QUOTA_US, MIN_QUOTA_US, Member, PageSize, Resources,
+    Shares, Values, Workload, peak,
+};
+
+/// `pool` is the shared pool.
+pub fn member_values(layout: &Layout, pool: &CpuSet, workload: &Workload, member: &Member) -> Values {
+    let resources = &member.resources;
+    let pinned = &member.placement.mems & &layout.mems;
+    let hugepages = layout.page_sizes.iter().filter_map(|&size| {
+        let inherited = || workload.limits.as_ref()?.hugepages.get(&size);
+        let named = resources.hugepages.get(&size).or_else(inherited).copied();
+        let bytes = if workload.enforcement == Enforcement::Own { named.unwrap_or(0) } else { named? };
+        Some((size, Limit::At(bytes)))
+    });
+    Values {
+        cpus: member_cpus(layout, pool, member),
+        mems: if pinned.is_empty() { layout.mems.clone() } else { pinned },
+        cpu_burst: resources.cpu_burst,
+        hugepages: hugepages.collect(),
+        ..limit_values(resources.bandwidth(), resources.shares(), resources.memory.zip(resources.swap()))
+    }
+}
+
+/// Never empty: where hotplug or a new configuration leaves nothing, the member falls back on the
+/// shared pool and then on the reserved CPUs.
+pub(super) fn member_cpus(layout: &Layout, pool: &CpuSet, member: &Member) -> CpuSet {
+    let own = match &member.resources.cpuset_cpus {
+        Some(confinement) if member.is_shared() => confinement & pool,
+        _ => &member.placement.cpus & &layout.online,
+    };
+    if own.is_empty() { layout.pool_or_refuge(pool) } else { own }
+}
+
+/// The values of the members' parent.
+pub(super) fn workload_values(layout: &Layout, pool: &CpuSet, workload: &Workload) -> Values {
+    let limits = workload.limits.as_deref();
+    // Tasks fall back on the parent's CPUs when all of their own go offline. The reserved CPUs are
+    // there to catch them, and no other workload's are.
+    let members_cpus = workload.members.iter().map(|member| member_cpus(layout, pool, member));
+    let cpus = members_cpus.fold(layout.refuge.clone(), |all, cpus| all | &cpus);
+    let bandwidth = workload_bandwidth(workload);
+    let members_burst = || peak_of(workload, |resources| resources.cpu_burst.unwrap_or(0));
+    let burst = limits.and_then(|limits| limits.cpu_burst).unwrap_or_else(members_burst);
+    let hugepages = |size: PageSize| {
+        let named = |resources: &Resources| resources.hugepages.get(&size).copied();
+        limits.and_then(named).unwrap_or_else(|| peak_of(workload, |resources| named(resources).unwrap_or(0)))
+    };
+    Values {
+        cpus,
+        mems: layout.mems.clone(),
+        cpu_burst: bandwidth.and_then(|bandwidth| bandwidth.quota.finite()).map(|quota| burst.min(quota)),
+        hugepages: layout.page_sizes.iter().map(|&size| (size, Limit::At(hugepages(size)))).collect(),
+        ..limit_values(bandwidth, workload.shares(), workload_memory(workload))
+    }
+}
+
+fn limit_values(bandwidth: Option<Bandwidth>, shares: Option<Shares>, memory: Option<(Limit, Limit)>) -> Values {
+    Values {
+        cpu_quota: bandwidth.map(|bandwidth| bandwidth.quota),
+        cpu_period: bandwidth.map(|bandwidth| bandwidth.period),
+        cpu_shares: shares.map(Shares::get),
+        cpu_weight: shares.map(Shares::weight),
+        memory: memory.map(|(memory, _)| memory),
+        memory_swap: memory.map(|pair| match pair {
+            (Limit::At(memory), Limit::At(swap)) => Limit::At(memory.saturating_add(swap)),
+            _ => Limit::Max,
+        }),
+        ..Values::default()
+    }
+}
+
+fn peak_of(workload: &Workload, amount: impl Fn(&Resources) -> u64) -> u64 {
+    peak(workload.members.iter().map(|member| (member.role, amount(&member.resources))))
+}
+
+/// The members' peak, if there are members and each has a finite limit.
+fn peak_limit(workload: &Workload, limit: impl Fn(&Resources) -> Option<Limit>) -> Option<Limit> {
+    let finite = |resources: &Resources| limit(resources).and_then(Limit::finite);
+    let bounded = workload.members.iter().all(|member| finite(&member.resources).is_some());
+    (bounded && !workload.members.is_empty()).then(|| Limit::At(peak_of(workload, |each| finite(each).unwrap_or(0))))
+}
+
+fn workload_bandwidth(workload: &Workload) -> Option<Bandwidth> {
+    let limits = workload.limits.as_deref();
+    let members = || workload.members.iter().map(|member| &member.resources);
+    let period = limits.into_iter().chain(members()).find_map(|each| each.bandwidth()).map(|first| first.period);
+    let period = period.unwrap_or(DEFAULT_PERIOD_US);
+    let pinned = members().any(|resources| resources.exclusive_count() > 0);
+    let of_members = || peak_limit(workload, |resources| resources.demand(period)).filter(|_| !pinned);
+    let demand = limits.and_then(|limits| limits.demand(period)).or_else(of_members)?;
+    // v1 refuses a parent under a child, and the kernel's floor may have raised a child.
+    let children = members().filter_map(|resources| resources.bandwidth()?.quota_at(period).finite());
+    let least = children.fold(MIN_QUOTA_US, u64::max);
+    let overhead = workload.overhead.millicores.saturating_mul(period) / 1000;
+    let quota = demand.map(|quota| quota.saturating_add(overhead).max(least).min(MAX_QUOTA_US));
+    Some(Bandwidth { quota, period })
+}
+
+/// The memory limit, and the swap beyond it.
+fn workload_memory(workload: &Workload) -> Option<(Limit, Limit)> {
+    let named = workload.limits.as_ref().and_then(|limits| limits.memory.zip(limits.swap()));
+    let of_members = || {
+        let memory = peak_limit(workload, |resources| resources.memory)?;
+        Some((memory, peak_limit(workload, Resources::swap).unwrap_or(Limit::Max)))
+    };
+    let (memory, swap) = named.or_else(of_members)?;
+    Some((memory.map(|bytes| bytes.saturating_add(workload.overhead.memory)), swap))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::cgroup::Version;
+
+    /// The values of the whole, and of each member.
+    fn values(mut spec: Value) -> (Values, Vec<Values>) {
+        spec["name"] = json!("w");
+        let (layout, pool) = (Layout::example(Version::V2), "0,4-7".parse().unwrap());
+        let workload = Layout::example_workload(spec, "1-2");
+        let members = workload.members.iter().map(|member| member_values(&layout, &pool, &workload, member));
+        (workload_values(&layout, &pool, &workload), members.collect())
+    }
+
+    #[test]
+    fn a_pinned_member_and_its_parent_have_no_quota_but_its_sidecar_does() {
+        let (whole, members) = values(json!({"members": [
+            {"name": "log", "role": "sidecar", "resources": {"millicores": 200}},
+            {"name": "app", "resources": {"exclusiveCpus": 2}},
+        ]}));
+        assert_eq!([whole.cpu_quota, members[0].cpu_quota, members[1].cpu_quota], [None, Some(Limit::At(20_000)), None]);
+        assert_eq!([&whole.cpus, &members[0].cpus, &members[1].cpus].map(ToString::to_string), ["0-2,4-7", "0,4-7", "1-2"]);
+    }
+
+    #[test]
+    fn the_whole_gets_the_peak_and_the_overhead() {
+        let (whole, _) = values(json!({"overhead": {"millicores": 250, "memory": 1 << 20}, "members": [
+            {"name": "init", "role": "init", "resources": {"millicores": 4096, "memory": 1 << 20}},
+            {"name": "a", "resources": {"millicores": 51, "memory": 2 << 20}},
+            {"name": "b", "resources": {"millicores": 5, "memory": 3 << 20}},
+        ]}));
+        assert_eq!(whole.cpu_quota, Some(Limit::At(434_600)));
+        assert_eq!((whole.memory, whole.memory_swap), (Some(Limit::At(6 << 20)), Some(Limit::At(6 << 20))));
+    }
+
+    #[test]
+    fn a_parent_is_never_under_a_child_that_the_floor_raised() {
+        let (whole, members) = values(json!({
+            "limits": {"millicores": 5},
+            "members": [{"resources": {"millicores": 5, "cpuPeriod": 10_000}}],
+        }));
+        assert_eq!((members[0].cpu_quota, whole.cpu_quota), (Some(Limit::At(1000)), Some(Limit::At(10_000))));
+    }
+
+    #[test]
+    fn hugepages_are_the_members_own_else_the_workloads_else_none() {
+        let (whole, members) = values(json!({"limits": {"hugepages": {"2Mi": 8 << 20}}, "members": [
+            {"name": "a", "resources": {"hugepages": {"2Mi": 2 << 20}}},
+            {"name": "b"},
+        ]}));
+        let limits = |values: &Values| values.hugepages.values().map(|limit| limit.finite().unwrap()).collect::<Vec<_>>();
+        assert_eq!([&whole, &members[0], &members[1]].map(limits), [[8 << 20, 0], [2 << 20, 0], [8 << 20, 0]]);
+        let (_, adopted) = values(json!({"members": [{"cgroup": "/a"}]}));
+        assert!(adopted[0].hugepages.is_empty());
+    }
+}
