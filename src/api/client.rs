@@ -72,13 +72,13 @@ impl Client {
             }
         }
         let owner = || crate::state::owning_socket(state.unwrap_or(Path::new(paths::STATE)));
-        if let Some(socket) = owner()? {
+        if let Some(socket) = owner() {
             return Client::connect(Some(&socket), bounds);
         }
         match embedded() {
             // It started just now.
             Err(error) if error.kind() == ErrorKind::DaemonRunning => {
-                Client::connect(Some(&owner()?.ok_or(error)?), bounds)
+                Client::connect(Some(&owner().ok_or(error)?), bounds)
             }
             result => result,
         }

@@ -32,3 +32,7 @@ pub const MAX_NESTING: usize = 32;
 pub const MAX_CONTAINERS: usize = 16_384;
 /// The longest `waitMs`: a day.
 pub const MAX_WAIT_MS: u64 = 24 * 60 * 60 * 1000;
+/// Each copy of the state file. Its live entries may fill half of it.
+pub const MAX_STATE_BYTES: usize = 1 << 30;
+pub const MAX_STATE_KEY_BYTES: usize = 512;
+pub const MAX_STATE_VALUE_BYTES: usize = 16 << 20;

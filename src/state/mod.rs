@@ -1,9 +1,24 @@
 //! The state file: a checksummed, memory-mapped log of keys and values, with a redundant copy.
+//!
+//! `docs/state-file.md` gives the layout and argues each crash point.
+
+mod copy;
+#[cfg(test)]
+mod fault;
+mod files;
+mod format;
+mod inspect;
+mod lock;
+mod mapping;
+mod store;
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
-use std::time::Instant;
 
-use crate::model::{Error, Result};
+pub use inspect::{CopyReport, Inspection, inspect};
+pub use lock::owning_socket;
+pub use store::Store;
 
 /// Who opens the state.
 #[derive(Debug, Clone, Copy)]
@@ -33,42 +48,4 @@ pub struct News {
     pub blank: bool,
     /// Damage that was found and what was done about it.
     pub warnings: Vec<String>,
-}
-
-#[derive(Debug)]
-pub struct Store {}
-
-impl Store {
-    /// Makes the directory if need be. The files are first read by `lock`.
-    pub fn open(_path: &Path, _owner: Owner<'_>, _boot_id: [u8; 16]) -> Result<Store> {
-        Err(Error::internal("not built yet"))
-    }
-
-    /// Begins a call: excludes other processes, and catches up. `DaemonRunning` while a daemon owns
-    /// the state. If the files were deleted or damaged under this store, it mends them, or else
-    /// reports `blank`.
-    pub fn lock(&mut self, _deadline: Option<Instant>) -> Result<News> {
-        Err(Error::internal("not built yet"))
-    }
-
-    pub fn unlock(&mut self) {}
-
-    /// Makes sure that commits of `bytes` of keys and values in all cannot fail for lack of space.
-    pub fn reserve(&mut self, _bytes: usize) -> Result<()> {
-        Err(Error::internal("not built yet"))
-    }
-
-    /// Records all the entries or none.
-    pub fn commit(&mut self, _entries: &[Entry]) -> Result<()> {
-        Err(Error::internal("not built yet"))
-    }
-
-    pub fn generation(&self) -> u64 {
-        0
-    }
-}
-
-/// The socket of the daemon that owns the state at `path`, if one does.
-pub fn owning_socket(_path: &Path) -> Result<Option<std::path::PathBuf>> {
-    Ok(None)
 }

@@ -1,0 +1,193 @@
+//! Reads and verifies whole copies, and picks the one to believe. It uses `pread`, which cannot
+//! raise SIGBUS whatever was done to the file.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use memmap2::{MmapMut, MmapOptions};
+
+use super::Entry;
+use super::files::failure;
+use super::format::{self, Change, HEADER_BYTES, Head, Header, Identity};
+use crate::model::Result;
+
+/// Memory for a whole log. Unlike the heap's, it goes back to the kernel when it is dropped.
+pub fn buffer(size: usize) -> io::Result<MmapMut> {
+    MmapOptions::new().len(size).populate().map_anon()
+}
+
+pub fn to_entries(changes: &[Change<'_>]) -> Vec<Entry> {
+    changes.iter().map(|&(key, value)| Entry { key: key.into(), value: value.map(Vec::from) }).collect()
+}
+
+/// A log whose records all verify.
+#[derive(Debug)]
+pub struct Log {
+    pub identity: Identity,
+    pub head: Head,
+    last_start: usize,
+    /// The start of the file, up to `head` at least.
+    image: MmapMut,
+}
+
+impl Log {
+    fn bytes_from(&self, start: usize) -> &[u8] {
+        self.image.get(start..self.head.end).unwrap_or_default()
+    }
+
+    pub fn live(&self) -> Vec<Change<'_>> {
+        let mut changes = format::last_changes(self.bytes_from(HEADER_BYTES), self.head).unwrap_or_default();
+        changes.retain(|(_, value)| value.is_some());
+        changes
+    }
+
+    pub fn last_record(&self) -> &[u8] {
+        self.bytes_from(self.last_start)
+    }
+
+    /// Whether `other` is this log, perhaps without the last commit.
+    pub fn continues(&self, other: &Log) -> bool {
+        self.identity == other.identity
+            && [self.head.end, self.last_start].contains(&other.head.end)
+            && self.bytes_from(HEADER_BYTES).starts_with(other.bytes_from(HEADER_BYTES))
+    }
+}
+
+/// What one file holds. A file with slight damage still has a log.
+#[derive(Debug, Default)]
+pub struct Finding {
+    pub exists: bool,
+    pub version: Option<u32>,
+    pub identity: Option<Identity>,
+    pub log: Option<Log>,
+    /// Reads on from the file's name: "is empty".
+    pub damage: Option<String>,
+}
+
+impl Finding {
+    pub fn of(file: Option<&File>, path: &Path) -> Result<Finding> {
+        let Some(file) = file else { return Ok(Finding::default()) };
+        let mut finding = Finding { exists: true, ..Finding::default() };
+        match finding.read(file) {
+            Ok(damage) => finding.damage = damage,
+            Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                finding.damage = Some("is truncated".into());
+            }
+            Err(cause) => return Err(failure("read", path, cause)),
+        }
+        Ok(finding)
+    }
+
+    pub fn newer_version(&self) -> Option<u32> {
+        self.version.filter(|&version| version > format::VERSION)
+    }
+
+    /// Fills in as much as verifies, and returns the damage.
+    fn read(&mut self, file: &File) -> io::Result<Option<String>> {
+        let damage = |text: &str| Ok(Some(text.to_owned()));
+        let size = usize::try_from(file.metadata()?.len()).unwrap_or(usize::MAX);
+        let mut header = [0; HEADER_BYTES];
+        file.read_exact_at(&mut header[..size.min(HEADER_BYTES)], 0)?;
+        self.version = format::version(&header);
+        self.identity = Identity::decode(&header);
+        let identity = match self.identity {
+            Some(identity) => identity,
+            None if self.newer_version().is_some() => return Ok(None),
+            None if size == 0 => return damage("is empty"),
+            None if !format::has_magic(&header) => return damage("is not a cgpin state file"),
+            None if size < HEADER_BYTES => return damage("is truncated"),
+            None => return damage("has a damaged header"),
+        };
+        let Some((mut head, both_verify)) = identity.newest_head(&header) else {
+            return damage("has no header slot that verifies");
+        };
+        if size < head.end {
+            return damage("is truncated");
+        }
+        let mut image = buffer(if both_verify { head.end } else { size.min(identity.size) })?;
+        file.read_exact_at(&mut image, 0)?;
+        let slots_sound = both_verify || roll_forward(&header, &image, &mut head);
+        match format::replay(image.get(HEADER_BYTES..head.end).unwrap_or_default(), head, |_| ()) {
+            Ok(last_start) => self.log = Some(Log { identity, head, last_start, image }),
+            Err(offset) => return damage(&format!("has a damaged record at byte {offset}")),
+        }
+        if size != identity.size {
+            return damage(&format!("has {size} bytes instead of {}", identity.size));
+        }
+        if slots_sound { Ok(None) } else { damage("has a damaged header slot") }
+    }
+}
+
+/// One slot does not verify. If it was the newer, its record is whole and follows `head`. Returns
+/// whether a kill explains the slot: its generation, which is written last, is still the old one.
+fn roll_forward(header: &Header, image: &[u8], head: &mut Head) -> bool {
+    let next = image.get(head.end..).and_then(|rest| format::decode_record(rest, |_| ()));
+    let Some((generation, size)) = next.filter(|next| head.generation.checked_add(1) == Some(next.0)) else {
+        return false;
+    };
+    *head = Head { generation, end: head.end + size };
+    format::slot_generation(header, generation)
+        .is_some_and(|old| matches!(generation.checked_sub(old), Some(1 | 2)))
+}
+
+/// Both copies.
+#[derive(Debug)]
+pub struct Survey(pub [Finding; 2]);
+
+impl Survey {
+    pub fn of(files: &[Option<File>; 2], paths: &[PathBuf; 2]) -> Result<Survey> {
+        Ok(Survey([Finding::of(files[0].as_ref(), &paths[0])?, Finding::of(files[1].as_ref(), &paths[1])?]))
+    }
+
+    /// Drops the logs of other boots. Their cgroups are gone, so they are neither state nor damage.
+    pub fn keep_boot(&mut self, boot_id: [u8; 16]) {
+        for finding in &mut self.0 {
+            if finding.identity.is_some_and(|identity| identity.boot_id != boot_id) {
+                *finding = Finding::default();
+            }
+        }
+    }
+
+    /// The copy to believe, and its index: a sound one, then the newer, then the first.
+    pub fn best(&self) -> Option<(usize, &Log)> {
+        let logs =
+            self.0.iter().enumerate().filter_map(|(index, finding)| Some((index, finding.log.as_ref()?)));
+        logs.rev().max_by_key(|&(index, log)| (self.0[index].damage.is_none(), log.head.generation))
+    }
+
+    /// Whether both files can be appended to, once the last commit is finished in each.
+    pub fn in_step(&self) -> bool {
+        self.best().is_some_and(|(_, best)| {
+            self.0
+                .iter()
+                .all(|it| it.damage.is_none() && it.log.as_ref().is_some_and(|log| best.continues(log)))
+        })
+    }
+
+    /// What is wrong with each copy. What a kill can leave behind is not wrong.
+    pub fn complaints(&self) -> [Option<String>; 2] {
+        let best = self.best().map(|(_, log)| log);
+        self.0.each_ref().map(|finding| match (&finding.damage, &finding.log, best) {
+            (Some(damage), ..) => Some(damage.clone()),
+            (None, None, Some(best)) if !finding.exists && best.head.generation > 0 => {
+                Some("is missing".into())
+            }
+            (None, Some(log), Some(best)) if !best.continues(log) && !same_state(log, best) => {
+                Some(format!("disagrees with the other copy, at generation {}", log.head.generation))
+            }
+            _ => None,
+        })
+    }
+}
+
+/// As after a kill between the two renames of a rewrite.
+fn same_state(one: &Log, other: &Log) -> bool {
+    let sorted = |log| {
+        let mut live = Log::live(log);
+        live.sort_unstable();
+        live
+    };
+    one.head.generation == other.head.generation && sorted(one) == sorted(other)
+}

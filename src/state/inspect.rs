@@ -1,0 +1,78 @@
+//! Reads the state offline.
+
+use std::path::{Path, PathBuf};
+
+use super::Entry;
+use super::copy::{Survey, to_entries};
+use super::files::{self, Access};
+use super::store::newer_format;
+use crate::model::{Error, Result};
+
+/// How often to read before believing in damage, which a concurrent writer can mimic.
+const ATTEMPTS: usize = 3;
+
+/// One copy. A field is `None` if the part of the file that holds it does not verify.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CopyReport {
+    pub path: PathBuf,
+    pub version: Option<u32>,
+    pub boot_id: Option<[u8; 16]>,
+    pub generation: Option<u64>,
+    /// Reads on from the path: "is empty".
+    pub damage: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Inspection {
+    pub copies: [CopyReport; 2],
+    /// The index of the copy that `entries` come from. `None` if neither can be read.
+    pub source: Option<usize>,
+    /// The live keys, sorted.
+    pub entries: Vec<Entry>,
+}
+
+/// Takes no lock and changes nothing. A file of any boot is read; a newer format is refused.
+pub fn inspect(path: &Path) -> Result<Inspection> {
+    let paths = files::copy_paths(path)?;
+    let mut inspection = read(&paths)?;
+    for _ in 1..ATTEMPTS {
+        if inspection.copies.iter().any(|copy| copy.damage.is_some()) {
+            inspection = read(&paths)?;
+        }
+    }
+    Ok(inspection)
+}
+
+fn read(paths: &[PathBuf; 2]) -> Result<Inspection> {
+    let files = [files::open(&paths[0], Access::Read)?, files::open(&paths[1], Access::Read)?];
+    if files.iter().all(Option::is_none) {
+        return Err(Error::not_found(format!("there is no state file at {:?}; check the path", paths[0])));
+    }
+    let mut survey = Survey::of(&files, paths)?;
+    newer_format(&survey, paths)?;
+    // Without the lock, one log may be read at two moments. That is no disagreement.
+    let identities = survey.0.each_ref().map(|finding| finding.identity);
+    let moved_on = identities[0] == identities[1] && {
+        let again = Survey::of(&files, paths)?;
+        let heads = |survey: &Survey| survey.0.each_ref().map(|it| it.log.as_ref().map(|log| log.head));
+        let moved_on = heads(&again) != heads(&survey);
+        survey = again;
+        moved_on
+    };
+    let complaints =
+        if moved_on { survey.0.each_ref().map(|it| it.damage.clone()) } else { survey.complaints() };
+    let copies = [0, 1].map(|index| {
+        let finding = &survey.0[index];
+        CopyReport {
+            path: paths[index].clone(),
+            version: finding.version,
+            boot_id: finding.identity.map(|identity| identity.boot_id),
+            generation: finding.log.as_ref().map(|log| log.head.generation),
+            damage: if finding.exists { complaints[index].clone() } else { Some("is missing".into()) },
+        }
+    });
+    let best = survey.best();
+    let mut live = best.map(|(_, log)| log.live()).unwrap_or_default();
+    live.sort_unstable();
+    Ok(Inspection { copies, source: best.map(|(index, _)| index), entries: to_entries(&live) })
+}

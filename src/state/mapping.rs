@@ -1,0 +1,91 @@
+//! The mapped file. Bytes are copied in and out: no reference into the map is ever made.
+#![allow(unsafe_code)]
+
+use std::fs::{File, Metadata};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::atomic::{Ordering, fence};
+
+use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+
+use super::files;
+
+/// Pages leave the resident set in steps of this size, which is also the kernel's fault-around.
+const WINDOW: usize = 64 << 10;
+
+#[derive(Debug)]
+pub struct Mapping {
+    map: MmapRaw,
+    /// The file as it was when it was mapped.
+    stat: Metadata,
+    /// Pages before this offset were let go.
+    released: usize,
+}
+
+impl Mapping {
+    /// Fills any holes first: touching one on a full file system raises SIGBUS.
+    pub fn new(file: &File, size: usize) -> io::Result<Mapping> {
+        let mut stat = file.metadata()?;
+        if stat.len() != size as u64 {
+            return Err(io::Error::other("another program changed its size"));
+        }
+        if stat.blocks().saturating_mul(512) < stat.len() {
+            files::allocate(file, size)?;
+            stat = file.metadata()?;
+        }
+        Ok(Mapping { map: MmapOptions::new().len(size).map_raw(file)?, stat, released: 0 })
+    }
+
+    /// Whether `path` still names the mapped file, with all of its blocks.
+    pub fn is_at(&self, path: &Path) -> bool {
+        path.symlink_metadata().is_ok_and(|now| {
+            files::same_file(&now, &self.stat)
+                && now.len() == self.stat.len()
+                && now.blocks() >= self.stat.blocks().min(now.len() / 512)
+        })
+    }
+
+    /// Whether `file` is still as long as the map. A seek is the cheapest way to ask.
+    pub fn is_backed_by(&self, mut file: &File) -> bool {
+        file.seek(SeekFrom::End(0)).is_ok_and(|size| size == self.stat.len())
+    }
+
+    fn place(&self, offset: usize, length: usize) -> io::Result<*mut u8> {
+        match offset.checked_add(length) {
+            Some(end) if end <= self.map.len() => Ok(self.map.as_mut_ptr().wrapping_add(offset)),
+            _ => Err(io::Error::other("an access lies beyond its end")),
+        }
+    }
+
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> io::Result<()> {
+        let place = self.place(offset, bytes.len())?;
+        // SAFETY: `place` checked the range, and `bytes` cannot lie in the map. The state's lock keeps
+        // cgpin's writers out; whatever another program wrote is caught in the copy, by its checksum.
+        unsafe { place.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// Writes reach the file in the order of the calls.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        #[cfg(test)]
+        let (bytes, _kill) = super::fault::cut(bytes);
+        let place = self.place(offset, bytes.len())?;
+        // SAFETY: `place` checked the range, the map is writable, and nothing refers into it.
+        unsafe { place.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        fence(Ordering::Release);
+        Ok(())
+    }
+
+    /// Takes the pages well before `end` out of the resident set. They stay in the file.
+    pub fn release_before(&mut self, end: usize) {
+        let end = end.min(self.map.len()) / WINDOW * WINDOW;
+        if end > self.released {
+            let start = self.released.saturating_sub(WINDOW);
+            // SAFETY: the range is inside the map, which is shared, so its contents do not change.
+            // A failure (the process locks its memory) only leaves the pages resident.
+            let _ = unsafe { self.map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, end - start) };
+            self.released = end;
+        }
+    }
+}

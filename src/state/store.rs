@@ -1,0 +1,346 @@
+//! The store: catching up, committing, and rewriting both copies to compact or mend them.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use super::copy::{self, Survey, to_entries};
+use super::files::{self, Access, failure};
+use super::format::{self, Change, HEADER_BYTES, Head, Identity, SLOT_GENERATION};
+use super::lock::Lock;
+use super::mapping::Mapping;
+use super::{Entry, News, Owner};
+use crate::model::limits::{MAX_STATE_BYTES, MAX_STATE_KEY_BYTES, MAX_STATE_VALUE_BYTES};
+use crate::model::{Error, Result};
+use crate::sys::random;
+
+/// The least free space in a new file. More makes rewrites rarer, and the log longer to load.
+const MIN_FREE: usize = 256 << 10;
+/// Space that `reserve` keeps back, so that workloads can be released on a full file system.
+const SPARE: usize = 32 << 10;
+/// A reservation of at most this many bytes may draw on the spare.
+const SMALL_RESERVATION: usize = 512;
+
+/// The two mapped copies, which hold the same bytes.
+#[derive(Debug)]
+struct Pair {
+    maps: [Mapping; 2],
+    identity: Identity,
+    head: Head,
+}
+
+impl Pair {
+    fn map([first, second]: [&File; 2], identity: Identity, head: Head) -> io::Result<Pair> {
+        Ok(Pair {
+            maps: [Mapping::new(first, identity.size)?, Mapping::new(second, identity.size)?],
+            identity,
+            head,
+        })
+    }
+
+    /// The commit: in each copy the record, then the slot, and the slot's generation last.
+    fn publish(&mut self, record: &[u8], head: Head) -> io::Result<()> {
+        let slot = self.identity.encode_slot(head);
+        let slot_offset = format::slot_offset(head.generation);
+        for map in &mut self.maps {
+            map.write(head.end - record.len(), record)?;
+            map.write(slot_offset, &slot[..SLOT_GENERATION])?;
+            map.write(slot_offset + SLOT_GENERATION, &slot[SLOT_GENERATION..])?;
+        }
+        self.advance(head);
+        Ok(())
+    }
+
+    fn advance(&mut self, head: Head) {
+        self.head = head;
+        self.maps.iter_mut().for_each(|map| map.release_before(head.end));
+    }
+
+    /// The same bytes from both copies, or `None` if they differ.
+    fn read<B: AsMut<[u8]> + Clone + Eq>(&self, offset: usize, mut first: B) -> Option<B> {
+        let mut second = first.clone();
+        self.maps[0].read(offset, first.as_mut()).ok()?;
+        self.maps[1].read(offset, second.as_mut()).ok()?;
+        (first == second).then_some(first)
+    }
+
+    /// The head that both headers give. `None` if they are damaged, or a commit was cut short.
+    fn published(&self) -> Option<Head> {
+        let header = self.read(0, [0; HEADER_BYTES])?;
+        let identity = Identity::decode(&header).filter(|identity| *identity == self.identity)?;
+        identity.newest_head(&header).and_then(|(head, both_verify)| both_verify.then_some(head))
+    }
+
+    /// What others appended. `None` if anything else happened to the files.
+    fn catch_up(&mut self, paths: &[PathBuf; 2]) -> Option<Vec<Entry>> {
+        if !self.maps.iter().zip(paths).all(|(map, path)| map.is_at(path)) {
+            return None;
+        }
+        let head = self.published()?;
+        if head == self.head {
+            return Some(Vec::new());
+        }
+        let log = self.read(self.head.end, vec![0; head.end.checked_sub(self.head.end)?])?;
+        let entries = to_entries(&format::last_changes(&log, head)?);
+        self.advance(head);
+        Some(entries)
+    }
+}
+
+pub(super) fn newer_format(survey: &Survey, paths: &[PathBuf; 2]) -> Result<()> {
+    match survey.0.iter().zip(paths).find_map(|(finding, path)| Some((finding.newer_version()?, path))) {
+        Some((version, path)) => Err(Error::state(format!(
+            "{path:?} has state format version {version}, and this cgpin reads up to version {}; \
+             use the newer cgpin that wrote it, or reboot",
+            format::VERSION
+        ))),
+        None => Ok(()),
+    }
+}
+
+#[derive(Debug)]
+pub struct Store {
+    paths: [PathBuf; 2],
+    boot_id: [u8; 16],
+    lock: Lock,
+    in_call: bool,
+    files: [Option<File>; 2],
+    /// `None` until both files are sound. Then a commit must rewrite them first.
+    pair: Option<Pair>,
+    generation: u64,
+    /// For the next `lock` to report.
+    warnings: Vec<String>,
+    /// The last warning about damage that could not be mended, so that it is given once.
+    unmended: Option<String>,
+}
+
+impl Store {
+    /// Makes the directory if need be. The files are first read by `lock`.
+    pub fn open(path: &Path, owner: Owner<'_>, boot_id: [u8; 16]) -> Result<Store> {
+        let paths = files::copy_paths(path)?;
+        let lock = match owner {
+            Owner::Daemon { socket } => Lock::for_daemon(&paths[0], socket)?,
+            Owner::Embedded => Lock::for_calls(&paths[0])?,
+        };
+        Ok(Store {
+            paths,
+            boot_id,
+            lock,
+            in_call: false,
+            files: [None, None],
+            pair: None,
+            generation: 0,
+            warnings: Vec::new(),
+            unmended: None,
+        })
+    }
+
+    /// Begins a call: excludes other processes, and catches up. `DaemonRunning` while a daemon owns
+    /// the state. If the files were deleted or damaged under this store, it mends them, or else
+    /// reports `blank`.
+    pub fn lock(&mut self, deadline: Option<Instant>) -> Result<News> {
+        self.in_call = false;
+        self.lock.begin_call(deadline)?;
+        let (reset, entries) = match self.pair.as_mut().and_then(|pair| pair.catch_up(&self.paths)) {
+            Some(entries) => (false, entries),
+            None => (true, self.load().inspect_err(|_| self.lock.end_call())?),
+        };
+        self.in_call = true;
+        if let Some(pair) = &self.pair {
+            self.generation = pair.head.generation;
+        }
+        Ok(News { reset, entries, blank: self.generation == 0, warnings: std::mem::take(&mut self.warnings) })
+    }
+
+    pub fn unlock(&mut self) {
+        self.in_call = false;
+        self.lock.end_call();
+    }
+
+    /// Makes sure that commits of `bytes` of keys and values in all cannot fail for lack of space.
+    /// On a full file system a small reservation, as for a release, succeeds for longest.
+    pub fn reserve(&mut self, bytes: usize) -> Result<()> {
+        // The framing of records and entries.
+        let needed = bytes.saturating_add(bytes / 4).saturating_add(256);
+        match self.make_room(needed.saturating_add(SPARE)) {
+            Err(_) if self.in_call && bytes <= SMALL_RESERVATION && self.has_room(needed) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// Records all the entries or none.
+    pub fn commit(&mut self, entries: &[Entry]) -> Result<()> {
+        let changes = entries.iter().map(|entry| (entry.key.as_str(), entry.value.as_deref()));
+        if let Some((key, _)) = changes.clone().find(|&change| !format::within_limits(change)) {
+            return Err(Error::limit_exceeded(format!(
+                "cannot record {key:?}: the state takes keys of 1 to {MAX_STATE_KEY_BYTES} bytes and values of \
+                 at most {MAX_STATE_VALUE_BYTES}; make the workload smaller"
+            )));
+        }
+        // Kernel writes since `lock` may have taken long, and touching a truncated file raises SIGBUS.
+        let backed =
+            |(map, file): (&Mapping, &Option<File>)| file.as_ref().is_some_and(|f| map.is_backed_by(f));
+        self.pair.take_if(|pair| !pair.maps.iter().zip(&self.files).all(backed));
+        let size = format::record_size(changes.clone());
+        self.make_room(size)?;
+        let pair = self.pair.as_mut().ok_or_else(|| Error::internal("the state is not mapped"))?;
+        // The last number is no valid generation, since it has no successor.
+        let generation = (self.generation.checked_add(1).filter(|&next| next < u64::MAX))
+            .ok_or_else(|| Error::state("the state's generation number is used up; reboot"))?;
+        let mut record = vec![0; size];
+        format::encode_record(&mut record, generation, changes);
+        let head = Head { generation, end: pair.head.end + size };
+        pair.publish(&record, head).map_err(|cause| failure("write", &self.paths[0], cause))?;
+        self.generation = generation;
+        Ok(())
+    }
+
+    /// Counts the commits since the state was blank.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    fn has_room(&self, bytes: usize) -> bool {
+        self.pair.as_ref().is_some_and(|pair| pair.identity.size - pair.head.end >= bytes)
+    }
+
+    fn make_room(&mut self, bytes: usize) -> Result<()> {
+        if !self.in_call {
+            return Err(Error::internal("the state was written without its lock"));
+        }
+        if self.has_room(bytes) {
+            return Ok(());
+        }
+        // Under the lock the open files are the truth, whatever has become of their names.
+        let survey = self.survey(&self.files)?;
+        let best = survey.best().map(|(_, log)| log);
+        if best.map_or(0, |log| log.head.generation) != self.generation {
+            self.pair = None;
+            return Err(Error::state(format!(
+                "both copies of {:?} were damaged during the call; try again, and cgpin recovers",
+                self.paths[0]
+            )));
+        }
+        self.rewrite(&survey, &best.map(copy::Log::live).unwrap_or_default(), bytes)
+    }
+
+    fn survey(&self, files: &[Option<File>; 2]) -> Result<Survey> {
+        let mut survey = Survey::of(files, &self.paths)?;
+        newer_format(&survey, &self.paths)?;
+        survey.keep_boot(self.boot_id);
+        Ok(survey)
+    }
+
+    /// Reads everything, and mends what it can. Lack of space is no reason to fail.
+    fn load(&mut self) -> Result<Vec<Entry>> {
+        self.pair = None;
+        let named =
+            [files::open(&self.paths[0], Access::Write)?, files::open(&self.paths[1], Access::Write)?];
+        let mut survey = self.survey(&named)?;
+        if survey.best().is_none() && self.rescue(&mut survey)? {
+            self.warn(format!(
+                "{:?} and its copy were lost; the daemon's open files stand in",
+                self.paths[0]
+            ));
+        } else {
+            self.files = named;
+        }
+        let best = survey.best().map(|(_, log)| log);
+        if best.is_none() && self.generation > 0 && survey.0.iter().all(|finding| !finding.exists) {
+            self.warn(format!("{:?} and its copy were deleted; the state starts blank", self.paths[0]));
+        }
+        self.generation = best.map_or(0, |log| log.head.generation);
+        let live = best.map(copy::Log::live).unwrap_or_default();
+        if let (true, Some(log), [Some(first), Some(second)]) = (survey.in_step(), best, &self.files) {
+            self.pair = Pair::map([first, second], log.identity, log.head).ok();
+            // A kill may have cut the last commit short. Writing it again finishes it.
+            self.pair.take_if(|pair| {
+                pair.published().is_none() && pair.publish(log.last_record(), log.head).is_err()
+            });
+        }
+        if self.pair.is_some() {
+            self.unmended = None;
+        } else if let Err(error) = self.rewrite(&survey, &live, 0) {
+            let complaints = self.paths.iter().zip(survey.complaints());
+            let damage: String =
+                complaints.filter_map(|(path, it)| Some(format!("{path:?} {}; ", it?))).collect();
+            let warning = format!("{damage}nothing can be recorded for now: {error}");
+            if self.unmended.replace(warning.clone()).as_ref() != Some(&warning) {
+                self.warn(warning);
+            }
+        }
+        Ok(to_entries(&live))
+    }
+
+    /// Puts the log of a deleted but open file into `survey`. Only a daemon may trust it: behind an
+    /// embedded store's back, others may have moved on to newer files.
+    fn rescue(&self, survey: &mut Survey) -> Result<bool> {
+        if !self.lock.is_daemon() {
+            return Ok(false);
+        }
+        let mut logs = self.survey(&self.files)?.0.into_iter().filter_map(|finding| finding.log);
+        survey.0[0].log = logs.find(|log| log.head.generation == self.generation);
+        Ok(survey.0[0].log.is_some())
+    }
+
+    fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// Replaces both files with ones that hold `live` as one record, and have `room` bytes free.
+    fn rewrite(&mut self, survey: &Survey, live: &[Change<'_>], room: usize) -> Result<()> {
+        let end = format::record_size(live.iter().copied()).saturating_add(HEADER_BYTES);
+        if end.saturating_add(room) > MAX_STATE_BYTES / 2 {
+            return Err(Error::limit_exceeded(format!(
+                "the state would hold more than {} bytes; release some workloads",
+                MAX_STATE_BYTES / 2
+            )));
+        }
+        // Free space in proportion to the contents pays for the next rewrite.
+        let size = (end + room + end.max(MIN_FREE)).next_multiple_of(4096).min(MAX_STATE_BYTES);
+        let identity = Identity { boot_id: self.boot_id, log_id: random::id()?.0, size };
+        let head = Head { generation: self.generation, end };
+        self.paths.iter().for_each(|path| files::discard_draft(path));
+        self.replace_files(survey, live, identity, head).map_err(|cause| {
+            self.paths.iter().for_each(|path| files::discard_draft(path));
+            failure("write", &self.paths[0], cause)
+        })
+    }
+
+    fn replace_files(
+        &mut self,
+        survey: &Survey,
+        live: &[Change<'_>],
+        identity: Identity,
+        head: Head,
+    ) -> io::Result<()> {
+        let mut image = copy::buffer(head.end)?;
+        let (header, record) = image.split_at_mut(HEADER_BYTES);
+        header.copy_from_slice(&identity.encode(head));
+        format::encode_record(record, head.generation, live.iter().copied());
+        let draft = |path| files::draft(path, &image, identity.size);
+        let drafts = [draft(&self.paths[0])?, draft(&self.paths[1])?];
+        let pair = Pair::map(drafts.each_ref(), identity, head)?;
+
+        // From here on the old maps may be of files that have lost their names.
+        self.pair = None;
+        let source = survey.best().map(|(index, _)| index);
+        let outcome = if source.is_some() { "the state was recovered" } else { "the state starts blank" };
+        let complaints = survey.complaints();
+        // The source goes last, so that at every moment one name has the whole state.
+        for index in if source == Some(0) { [1, 0] } else { [0, 1] } {
+            let path = &self.paths[index];
+            if let Some(complaint) = &complaints[index] {
+                let aside = survey.0[index].exists.then(|| files::set_aside(path).ok()).flatten();
+                let action = aside.map_or("made anew".into(), |aside| format!("set aside as {aside:?}"));
+                self.warnings.push(format!("{path:?} {complaint}, and was {action}; {outcome}"));
+            }
+            files::install_draft(path)?;
+        }
+        (self.files, self.pair, self.unmended) = (drafts.map(Some), Some(pair), None);
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+//! A kill at every byte, and a full file system.
+
+use super::*;
+use crate::model::ErrorKind;
+use crate::state::fault::{ALLOCATIONS_LEFT, survives};
+
+/// More than a new file has free.
+const FORCES_REWRITE: usize = 300 << 10;
+
+fn change() -> [Entry; 3] {
+    [delete("w/a"), put("w/b", "changed"), put("w/c", "third")]
+}
+
+/// Kills `work` after 0, 1, 2... bytes until it finishes. Returns how many cuts gave each state.
+fn cut_everywhere(work: impl Fn(&mut Store)) -> [usize; 2] {
+    let mut outcomes = [0, 0];
+    for bytes in 0.. {
+        // Whoever comes next may be a new process or one with an open store.
+        for watcher_is_next in [false, true] {
+            let (site, old) = Site::filled();
+            let mut new = old.clone();
+            apply(&mut new, &change());
+            let (mut victim, mut watcher) = (site.open(), site.open());
+            watcher.call(&[]);
+            victim.lock();
+            let finished = survives(bytes, || work(&mut victim.store));
+            drop(victim);
+
+            let mut next = if watcher_is_next { watcher } else { site.open() };
+            let news = next.call(&[]);
+            assert!(next.view == new || (next.view == old && !finished), "cut at {bytes}: {:?}", next.view);
+            assert!(next.view == new || outcomes[1] == 0, "cut at {bytes} went back to the old state");
+            assert_eq!((news.blank, news.warnings), (false, vec![]), "cut at {bytes}");
+            site.assert_sound(&next.view);
+            outcomes[usize::from(next.view == new)] += 1;
+
+            // What was seen once is in both copies, and the log goes on from there.
+            fs::remove_file(site.path(COPIES[bytes % 2])).unwrap();
+            assert_eq!(site.load().0, next.view, "cut at {bytes}");
+            next.call(&[put("w/d", "later")]);
+            site.assert_sound(&next.view);
+            if finished {
+                return outcomes;
+            }
+        }
+    }
+    unreachable!()
+}
+
+#[test]
+fn a_commit_cut_at_every_byte_opens_as_the_old_or_the_new_state() {
+    let [old, new] = cut_everywhere(|store| store.commit(&change()).unwrap());
+    assert!(old > 100 && new > 100, "{old} {new}");
+}
+
+#[test]
+fn a_compaction_cut_at_every_byte_opens_as_the_old_or_the_new_state() {
+    let [old, new] = cut_everywhere(|store| {
+        store.reserve(FORCES_REWRITE).unwrap();
+        store.commit(&change()).unwrap();
+    });
+    assert!(old > 700 && new > 100, "{old} {new}");
+}
+
+#[test]
+fn mending_cut_at_every_byte_loses_nothing() {
+    for (lost, other_is_flawed) in [(0, false), (1, false), (0, true), (1, true)] {
+        for bytes in 0.. {
+            let (site, state) = Site::filled();
+            fs::write(site.path(COPIES[lost]), "junk").unwrap();
+            if other_is_flawed {
+                site.flip(COPIES[1 - lost], HEADER_BYTES - 10, 1);
+            }
+            let finished = survives(bytes, || drop(site.load()));
+            assert_eq!(site.load().0, state, "cut at {bytes}");
+            site.assert_sound(&state);
+            if finished {
+                assert!(bytes > 2 * HEADER_BYTES);
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn the_first_start_cut_at_every_byte_is_blank() {
+    for bytes in 0.. {
+        let site = Site::new();
+        let finished = survives(bytes, || drop(site.load()));
+        let (view, news) = site.load();
+        assert_eq!((view, news.blank, news.warnings), (Map::new(), true, vec![]));
+        assert_eq!(site.names(), ["state", "state.copy", "state.lock"]);
+        if finished {
+            break;
+        }
+    }
+}
+
+#[test]
+fn a_full_file_system_refuses_growth_and_still_takes_a_release() {
+    let (site, _) = Site::filled();
+    let mut handle = site.open();
+    handle.lock();
+    ALLOCATIONS_LEFT.set(0);
+    let mut count = 0;
+    let error = loop {
+        match handle.store.reserve(4000) {
+            Ok(()) => handle.commit(&[put(&format!("w/{count:03}"), [1; 3995])]),
+            Err(error) => break error,
+        }
+        count += 1;
+    };
+    assert_eq!(error.kind(), ErrorKind::State);
+    assert!(error.message().contains("No space left") && error.message().contains("free some space"));
+    let before = site.used_bytes();
+    for allocations in [0, 1] {
+        ALLOCATIONS_LEFT.set(allocations);
+        assert!(handle.store.commit(&[put("w/big", vec![0; FORCES_REWRITE])]).is_err());
+        assert_eq!(site.used_bytes(), before);
+        assert_eq!(site.names(), ["state", "state.copy", "state.lock"]);
+    }
+    for number in 0..count {
+        handle.store.reserve(200).unwrap();
+        handle.commit(&[put("intent", [2; 150])]);
+        handle.commit(&[delete("intent"), delete(&format!("w/{number:03}"))]);
+    }
+    handle.store.unlock();
+    assert_eq!(site.load().0, handle.view);
+
+    ALLOCATIONS_LEFT.set(usize::MAX);
+    handle.call(&[put("w/big", vec![0; FORCES_REWRITE])]);
+    site.assert_sound(&handle.view);
+}
+
+#[test]
+fn a_full_file_system_lets_a_new_or_damaged_state_be_read() {
+    let (damaged, state) = Site::filled();
+    damaged.file("state").set_len(0).unwrap();
+    for (site, state) in [(damaged, state), (Site::new(), Map::new())] {
+        ALLOCATIONS_LEFT.set(0);
+        let mut handle = site.daemon();
+        let news = handle.call(&[]);
+        assert_eq!((&handle.view, news.blank), (&state, state.is_empty()));
+        assert!(news.warnings[0].contains("nothing can be recorded"), "{news:?}");
+        assert!(handle.lock().warnings.is_empty());
+        assert_eq!(handle.store.reserve(1).unwrap_err().kind(), ErrorKind::State);
+        assert_eq!(handle.store.commit(&change()).unwrap_err().kind(), ErrorKind::State);
+
+        ALLOCATIONS_LEFT.set(usize::MAX);
+        handle.commit(&change());
+        site.assert_sound(&handle.view);
+    }
+}
