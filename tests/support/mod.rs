@@ -1,13 +1,16 @@
 //! What the test binaries share. Use it with `#[path = "../support/mod.rs"] mod support;`.
 //!
-//! Nothing here calls the product, so that it can judge the product.
+//! Only `rig` calls the product. The rest reads the kernel by itself, so that it can judge the product.
 
 // Each binary uses only a part.
 #![allow(dead_code)]
 
+pub mod audit;
+pub mod cgroups;
 pub mod guest;
 pub mod probe;
 pub mod process;
+pub mod rig;
 pub mod view;
 
 use std::collections::BTreeSet;

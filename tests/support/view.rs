@@ -33,7 +33,8 @@ pub fn mems(pid: u32) -> String {
 /// v1 shows "no limit" as the largest multiple of the page size that fits a signed 64-bit number.
 const V1_UNLIMITED_FROM: u64 = 1 << 62;
 
-fn limit(text: &str) -> Option<u64> {
+/// The bytes in a limit file, or `None` for no limit.
+pub fn limit(text: &str) -> Option<u64> {
     (text != "max").then(|| text.parse().unwrap()).filter(|&bytes| bytes < V1_UNLIMITED_FROM)
 }
 
