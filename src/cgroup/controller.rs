@@ -22,7 +22,8 @@ word_enum! {
 }
 
 impl Controller {
-    pub const ALL: [Controller; 4] = [Controller::Cpuset, Controller::Cpu, Controller::Memory, Controller::Hugetlb];
+    pub const ALL: [Controller; 4] =
+        [Controller::Cpuset, Controller::Cpu, Controller::Memory, Controller::Hugetlb];
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,7 +44,11 @@ impl Controllers {
             resources.memory_bytes().is_some(),
             resources.hugepages.values().any(|bytes| *bytes > 0),
         ];
-        Controller::ALL.into_iter().zip(needs).filter_map(|(controller, needed)| needed.then_some(controller)).collect()
+        Controller::ALL
+            .into_iter()
+            .zip(needs)
+            .filter_map(|(controller, needed)| needed.then_some(controller))
+            .collect()
     }
 
     pub fn has(self, controller: Controller) -> bool {

@@ -41,8 +41,11 @@ impl Dir {
     }
 
     fn open_beneath(&self, path: &(impl NixPath + ?Sized), flags: OFlag) -> nix::Result<OwnedFd> {
-        let confined = ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_NO_XDEV;
-        uninterrupted(|| openat2(&self.0, path, OpenHow::new().flags(flags | OFlag::O_CLOEXEC).resolve(confined)))
+        let confined =
+            ResolveFlag::RESOLVE_BENEATH | ResolveFlag::RESOLVE_NO_SYMLINKS | ResolveFlag::RESOLVE_NO_XDEV;
+        uninterrupted(|| {
+            openat2(&self.0, path, OpenHow::new().flags(flags | OFlag::O_CLOEXEC).resolve(confined))
+        })
     }
 
     pub fn open_dir(&self, path: &str) -> nix::Result<Dir> {

@@ -19,7 +19,11 @@ pub struct Failure {
 }
 
 /// Takes all the steps and then runs `finish`, or else undoes them.
-pub fn apply(hierarchies: &Hierarchies, steps: &[Step], finish: impl FnOnce() -> Result<()>) -> Result<(), Failure> {
+pub fn apply(
+    hierarchies: &Hierarchies,
+    steps: &[Step],
+    finish: impl FnOnce() -> Result<()>,
+) -> Result<(), Failure> {
     let mut writer = Writer::new(hierarchies);
     let mut taken = 0;
     let outcome = steps.iter().try_for_each(|step| {
@@ -30,7 +34,8 @@ pub fn apply(hierarchies: &Hierarchies, steps: &[Step], finish: impl FnOnce() ->
     });
     let Err(cause) = outcome.and_then(|()| finish()) else { return Ok(()) };
     let undo = steps.iter().take(taken).rev().flat_map(|step| &step.undo);
-    let errors: Vec<_> = undo.filter_map(|step| fault::point(step).and_then(|()| writer.take_back(step)).err()).collect();
+    let errors: Vec<_> =
+        undo.filter_map(|step| fault::point(step).and_then(|()| writer.take_back(step)).err()).collect();
     Err(Failure { cause, undo: errors.into_iter().next() })
 }
 
@@ -71,7 +76,9 @@ impl<'a> Writer<'a> {
             Action::Write(Knob::Mark, value) => {
                 // Only a rebuild after the loss of both state files reads it, and not every kernel keeps it.
                 let text = value.text(self.hierarchies.version());
-                let _ = self.dir(step.mount, &step.path).and_then(|dir| dir.set_attribute(mark::ATTRIBUTE, &text));
+                let _ = self
+                    .dir(step.mount, &step.path)
+                    .and_then(|dir| dir.set_attribute(mark::ATTRIBUTE, &text));
                 Ok(())
             }
             Action::Write(knob, value) => self.write(step, *knob, value),
@@ -83,10 +90,12 @@ impl<'a> Writer<'a> {
     /// tasks, and the parent's set is what a blank one stands for.
     fn take_back(&mut self, step: &Step) -> Result<()> {
         let outcome = self.take(step);
-        let (Err(_), Action::Write(knob, value), Some(parent)) = (&outcome, &step.action, step.path.parent()) else {
+        let (Err(_), Action::Write(knob, value), Some(parent)) = (&outcome, &step.action, step.path.parent())
+        else {
             return outcome;
         };
-        let Some(file) = knob.effective_file(self.hierarchies.version()).filter(|_| value.is_blank_set()) else {
+        let Some(file) = knob.effective_file(self.hierarchies.version()).filter(|_| value.is_blank_set())
+        else {
             return outcome;
         };
         match self.hierarchies.read(step.mount, &parent, file)?.and_then(|text| knob.parse(&text)) {
@@ -95,7 +104,12 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn in_parent(&mut self, mount: MountId, path: &CgroupPath, act: fn(&Dir, &str) -> nix::Result<()>) -> nix::Result<()> {
+    fn in_parent(
+        &mut self,
+        mount: MountId,
+        path: &CgroupPath,
+        act: fn(&Dir, &str) -> nix::Result<()>,
+    ) -> nix::Result<()> {
         act(self.dir(mount, &path.parent().ok_or(Errno::EPERM)?)?, path.file_name())
     }
 
@@ -121,7 +135,9 @@ impl<'a> Writer<'a> {
             removed = nested.iter().rev().try_for_each(|each| self.in_parent(mount, each, Dir::remove_child));
         }
         match removed {
-            Err(Errno::EBUSY) => Err(Error::busy(format!("{} still has tasks", self.hierarchies.describe(mount, path, "")))),
+            Err(Errno::EBUSY) => {
+                Err(Error::busy(format!("{} still has tasks", self.hierarchies.describe(mount, path, ""))))
+            }
             Err(errno) if !is_gone(errno) => Err(self.hierarchies.error("remove", mount, path, "", errno)),
             _ => Ok(()),
         }
@@ -143,18 +159,29 @@ impl<'a> Writer<'a> {
         match read_back {
             Ok(held) if knob.parse(&held).is_some_and(|held| is_verified(step, &held, value)) => Ok(()),
             Ok(held) => {
-                let error = Error::kernel(format!("wrote {} to {}, but the kernel enforces {}", Quoted(&text), place(), Quoted(&held)));
+                let error = Error::kernel(format!(
+                    "wrote {} to {}, but the kernel enforces {}",
+                    Quoted(&text),
+                    place(),
+                    Quoted(&held)
+                ));
                 Err(match effective {
                     Some(_) => error.note("a cpuset gets only what is online and within its ancestors' sets"),
                     None => error,
                 })
             }
             Err(errno) if is_gone(errno) && knob.is_dispensable(value, version) => Ok(()),
-            Err(errno) if is_gone(errno) && step.may_vanish && !hierarchies.exists(step.mount, &step.path)? => Ok(()),
+            Err(errno)
+                if is_gone(errno) && step.may_vanish && !hierarchies.exists(step.mount, &step.path)? =>
+            {
+                Ok(())
+            }
             Err(errno) => {
                 let failed = format!("cannot write {} to {}: {errno:?}", Quoted(&text), place());
                 Err(match knob.rule(errno, version) {
-                    Some(rule) if errno == Errno::EBUSY && matches!(value, Value::Amount(_)) => Error::deferred(failed).note(rule),
+                    Some(rule) if errno == Errno::EBUSY && matches!(value, Value::Amount(_)) => {
+                        Error::deferred(failed).note(rule)
+                    }
                     Some(rule) => Error::kernel(failed).note(rule),
                     None => Error::io(failed, errno),
                 })
@@ -167,11 +194,16 @@ impl<'a> Writer<'a> {
             Ok(()) | Err(Errno::ESRCH) => return Ok(()),
             Err(errno) => errno,
         };
-        let failed = format!("cannot move process {pid} to {}: {errno:?}", self.hierarchies.describe(mount, path, ""));
+        let failed =
+            format!("cannot move process {pid} to {}: {errno:?}", self.hierarchies.describe(mount, path, ""));
         let rule = match (errno, self.hierarchies.version()) {
             (Errno::ENOSPC, Version::V1) => "a v1 cpuset takes no tasks while its cpus or mems are blank",
-            (Errno::EBUSY, Version::V2) => "a cgroup that has controllers enabled for its children takes no processes",
-            (Errno::EINVAL, _) => "kernel threads cannot be moved, nor real-time tasks to a cgroup without real-time budget",
+            (Errno::EBUSY, Version::V2) => {
+                "a cgroup that has controllers enabled for its children takes no processes"
+            }
+            (Errno::EINVAL, _) => {
+                "kernel threads cannot be moved, nor real-time tasks to a cgroup without real-time budget"
+            }
             _ => return Err(Error::io(failed, errno)),
         };
         Err(Error::new(ErrorKind::Kernel, failed).note(rule))

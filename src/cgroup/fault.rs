@@ -22,7 +22,9 @@ pub fn point(place: impl Debug) -> Result<()> {
     static PASSED: AtomicU32 = AtomicU32::new(0);
 
     let Ok(fault) = std::env::var("CGPIN_FAULT") else { return Ok(()) };
-    let Some((kind, Ok(at))) = fault.split_once(':').map(|(kind, at)| (kind, at.parse::<u32>())) else { return Ok(()) };
+    let Some((kind, Ok(at))) = fault.split_once(':').map(|(kind, at)| (kind, at.parse::<u32>())) else {
+        return Ok(());
+    };
     let this = PASSED.fetch_add(1, Ordering::Relaxed) + 1;
     match kind {
         "kill" if this == at => {

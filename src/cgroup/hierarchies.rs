@@ -31,7 +31,8 @@ struct Mount {
 
 impl Mount {
     fn open(point: &Path, top: CgroupPath) -> Result<Mount> {
-        let dir = Dir::open_mount(point).map_err(|errno| Error::io(format_args!("cannot open {}", point.display()), errno))?;
+        let dir = Dir::open_mount(point)
+            .map_err(|errno| Error::io(format_args!("cannot open {}", point.display()), errno))?;
         Ok(Mount { dir, point: point.to_owned(), top })
     }
 
@@ -53,7 +54,9 @@ impl Hierarchies {
         if mode == CgroupMode::V2 {
             let mount = Mount::open(Path::new(mounts::UNIFIED), CgroupPath::root())?;
             let listed = mount.dir.read("cgroup.controllers").map_err(|errno| match errno {
-                Errno::ENOSYS => Error::unsupported("this kernel has no openat2; cgpin needs Linux 5.6 or later"),
+                Errno::ENOSYS => {
+                    Error::unsupported("this kernel has no openat2; cgpin needs Linux 5.6 or later")
+                }
                 _ => Error::io(format_args!("cannot read {}/cgroup.controllers", mounts::UNIFIED), errno),
             })?;
             add(Mounts::UNIFIED, Controllers::listed_in(&listed), mount);
@@ -65,8 +68,14 @@ impl Hierarchies {
             }
         }
         let version = if mode == CgroupMode::V2 { Version::V2 } else { Version::V1 };
-        let page_bytes = sysconf(SysconfVar::PAGE_SIZE).ok().flatten().and_then(|bytes| bytes.try_into().ok());
-        Ok(Hierarchies { mode, mounts: Mounts { version, by_controller }, open, page_bytes: page_bytes.unwrap_or(4096) })
+        let page_bytes =
+            sysconf(SysconfVar::PAGE_SIZE).ok().flatten().and_then(|bytes| bytes.try_into().ok());
+        Ok(Hierarchies {
+            mode,
+            mounts: Mounts { version, by_controller },
+            open,
+            page_bytes: page_bytes.unwrap_or(4096),
+        })
     }
 
     pub fn report(&self) -> CgroupReport {
@@ -150,7 +159,9 @@ impl Hierarchies {
             visited += 1;
             if found.len() > limit + 1 {
                 let place = self.describe(mount, cgroup, "");
-                return Err(Error::limit_exceeded(format!("there are more than {limit} cgroups below {place}")));
+                return Err(Error::limit_exceeded(format!(
+                    "there are more than {limit} cgroups below {place}"
+                )));
             }
         }
         Ok(found)
@@ -159,7 +170,9 @@ impl Hierarchies {
     /// Where a cgroup is in the file system, for inotify and for messages. Writes never go this way.
     pub fn locate(&self, mount: MountId, cgroup: &CgroupPath) -> PathBuf {
         match self.mount(mount) {
-            Some(mount) => mount.point.join(mount.relative(cgroup).unwrap_or(cgroup.as_str().trim_start_matches('/'))),
+            Some(mount) => {
+                mount.point.join(mount.relative(cgroup).unwrap_or(cgroup.as_str().trim_start_matches('/')))
+            }
             None => cgroup.as_str().into(),
         }
     }
@@ -168,7 +181,14 @@ impl Hierarchies {
         Printable(self.locate(mount, cgroup).join(file).to_string_lossy().trim_end_matches('/')).to_string()
     }
 
-    pub(super) fn error(&self, verb: &str, mount: MountId, cgroup: &CgroupPath, file: &str, errno: Errno) -> Error {
+    pub(super) fn error(
+        &self,
+        verb: &str,
+        mount: MountId,
+        cgroup: &CgroupPath,
+        file: &str,
+        errno: Errno,
+    ) -> Error {
         let error = Error::io(format_args!("cannot {verb} {}", self.describe(mount, cgroup, file)), errno);
         match errno {
             Errno::EACCES | Errno::EPERM => error.note("run cgpin as root, or through cgpind"),

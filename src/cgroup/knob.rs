@@ -85,7 +85,9 @@ impl Value {
     /// Whether a cgroup that holds `self` needs no write to hold `wanted`.
     pub fn satisfies(&self, wanted: &Value) -> bool {
         match (self, wanted) {
-            (Value::Controllers(enabled), Value::Controllers(wanted)) => wanted.missing_from(*enabled).next().is_none(),
+            (Value::Controllers(enabled), Value::Controllers(wanted)) => {
+                wanted.missing_from(*enabled).next().is_none()
+            }
             _ => self == wanted,
         }
     }
@@ -102,7 +104,8 @@ impl Value {
     }
 
     pub fn is_blank_set(&self) -> bool {
-        matches!(self, Value::Cpus(set) if set.is_empty()) || matches!(self, Value::Nodes(set) if set.is_empty())
+        matches!(self, Value::Cpus(set) if set.is_empty())
+            || matches!(self, Value::Nodes(set) if set.is_empty())
     }
 
     /// Of two sets of a kind. Any other value is returned as it is.
@@ -132,7 +135,9 @@ impl Knob {
         match self {
             Knob::Subtree | Knob::Mark => None,
             Knob::Migrate | Knob::Cpus | Knob::Mems => Some(Controller::Cpuset),
-            Knob::Bandwidth | Knob::Quota | Knob::Period | Knob::Burst | Knob::Weight => Some(Controller::Cpu),
+            Knob::Bandwidth | Knob::Quota | Knob::Period | Knob::Burst | Knob::Weight => {
+                Some(Controller::Cpu)
+            }
             Knob::Memory | Knob::Swap => Some(Controller::Memory),
             Knob::Hugetlb(_) | Knob::HugetlbReserved(_) => Some(Controller::Hugetlb),
         }
@@ -154,7 +159,9 @@ impl Knob {
             Knob::Memory => either("memory.limit_in_bytes", "memory.max"),
             Knob::Swap => either("memory.memsw.limit_in_bytes", "memory.swap.max"),
             Knob::Hugetlb(size) => return format!("hugetlb.{}.{limit}", hugetlb_name(size)).into(),
-            Knob::HugetlbReserved(size) => return format!("hugetlb.{}.rsvd.{limit}", hugetlb_name(size)).into(),
+            Knob::HugetlbReserved(size) => {
+                return format!("hugetlb.{}.rsvd.{limit}", hugetlb_name(size)).into();
+            }
         }
         .into()
     }
@@ -181,7 +188,9 @@ impl Knob {
             Knob::Period => Value::number(Bandwidth::UNLIMITED.period),
             Knob::Migrate | Knob::Burst => Value::number(0),
             Knob::Weight => Value::number(if version == V1 { 1024 } else { 100 }),
-            Knob::Quota | Knob::Memory | Knob::Swap | Knob::Hugetlb(_) | Knob::HugetlbReserved(_) => Value::Amount(Limit::Max),
+            Knob::Quota | Knob::Memory | Knob::Swap | Knob::Hugetlb(_) | Knob::HugetlbReserved(_) => {
+                Value::Amount(Limit::Max)
+            }
         }
     }
 
@@ -198,7 +207,10 @@ impl Knob {
     pub fn parse(self, text: &str) -> Option<Value> {
         let amount = |text: &str| match text {
             "max" | "-1" => Some(Limit::Max),
-            _ => text.parse().ok().map(|amount| if amount < UNLIMITED_FROM { Limit::At(amount) } else { Limit::Max }),
+            _ => text
+                .parse()
+                .ok()
+                .map(|amount| if amount < UNLIMITED_FROM { Limit::At(amount) } else { Limit::Max }),
         };
         Some(match self {
             Knob::Subtree => Value::Controllers(Controllers::listed_in(text)),
@@ -216,8 +228,12 @@ impl Knob {
     /// The kernel rule behind a refused write.
     pub fn rule(self, errno: Errno, version: Version) -> Option<&'static str> {
         Some(match (self, errno, version) {
-            (_, Errno::ENOENT, _) => "the cgroup is gone, its controller is not enabled, or the kernel lacks this file",
-            (Knob::Cpus | Knob::Mems, Errno::EACCES, V1) => "a v1 cpuset must lie within its parent's; widen the parent",
+            (_, Errno::ENOENT, _) => {
+                "the cgroup is gone, its controller is not enabled, or the kernel lacks this file"
+            }
+            (Knob::Cpus | Knob::Mems, Errno::EACCES, V1) => {
+                "a v1 cpuset must lie within its parent's; widen the parent"
+            }
             (Knob::Cpus | Knob::Mems, Errno::EBUSY, V1) => "a v1 cpuset must contain its children's",
             (Knob::Cpus | Knob::Mems, Errno::ENOSPC, _) => "a cpuset that has tasks cannot be blank",
             (Knob::Cpus | Knob::Mems, Errno::EINVAL | Errno::ERANGE, _) => {
@@ -227,10 +243,18 @@ impl Knob {
                 "on v1 a quota must lie between the children's and the parent's, and not under the burst"
             }
             (Knob::Bandwidth | Knob::Burst, Errno::EINVAL, _) => "the burst must not exceed the quota",
-            (Knob::Memory | Knob::Swap, Errno::EBUSY, _) => "the cgroup uses more, and it cannot be reclaimed",
-            (Knob::Memory | Knob::Swap, Errno::EINVAL, V1) => "on v1 the memory limit must not exceed the memsw limit",
-            (Knob::Hugetlb(_) | Knob::HugetlbReserved(_), Errno::EBUSY, _) => "the cgroup holds more hugepages than that",
-            (Knob::Subtree, Errno::EBUSY, _) => "a cgroup that has processes cannot enable controllers for its children",
+            (Knob::Memory | Knob::Swap, Errno::EBUSY, _) => {
+                "the cgroup uses more, and it cannot be reclaimed"
+            }
+            (Knob::Memory | Knob::Swap, Errno::EINVAL, V1) => {
+                "on v1 the memory limit must not exceed the memsw limit"
+            }
+            (Knob::Hugetlb(_) | Knob::HugetlbReserved(_), Errno::EBUSY, _) => {
+                "the cgroup holds more hugepages than that"
+            }
+            (Knob::Subtree, Errno::EBUSY, _) => {
+                "a cgroup that has processes cannot enable controllers for its children"
+            }
             (Knob::Subtree, Errno::EOPNOTSUPP, _) => "the cgroup is threaded or 'domain invalid'",
             _ => return None,
         })

@@ -10,8 +10,8 @@
 use super::values::{member_values, workload_values};
 use super::{Controller, Controllers, Knob, Mark, Mounts, Settings, Value, Version};
 use crate::model::{
-    Bandwidth, Binding, CgroupPath, CpuSet, Enforcement, Limit, Member, Name, NodeSet, PageSize, Shares, Values, Workload,
-    is_grouped,
+    Bandwidth, Binding, CgroupPath, CpuSet, Enforcement, Limit, Member, Name, NodeSet, PageSize, Shares,
+    Values, Workload, is_grouped,
 };
 
 const GROUP: &str = "shared";
@@ -95,7 +95,8 @@ impl Layout {
             let mut settings = Settings::default();
             self.set_cpuset(&mut settings, cpus, self.mems.clone());
             self.set_subtree(&mut settings, offered);
-            settings.retain(|knob| knob.controller().is_none_or(|controller| self.controllers.has(controller)));
+            settings
+                .retain(|knob| knob.controller().is_none_or(|controller| self.controllers.has(controller)));
             let mounts = self.mounts.holding(self.controllers);
             Node { path, owner: Owner::Cgpin, is_parent, is_flexible: false, mounts, settings }
         };
@@ -104,7 +105,9 @@ impl Layout {
             top.settings.retain(|knob| knob == Knob::Subtree);
         }
         let mut group = match self.mounts.can_share_cpuset() {
-            true => node(self.group_path(), false, self.pool_or_refuge(pool), self.without(Controller::Cpuset)),
+            true => {
+                node(self.group_path(), false, self.pool_or_refuge(pool), self.without(Controller::Cpuset))
+            }
             false => node(self.group_path(), true, self.online.clone(), self.controllers),
         };
         if self.controllers.has(Controller::Cpu) {
@@ -136,7 +139,9 @@ impl Layout {
         let values = member_values(self, pool, workload, member);
         let pins_memory = !member.placement.mems.is_empty();
         let mut node = match workload.enforcement {
-            Enforcement::Own => self.own_node(workload, binding.cgroup.clone(), values, member.resources.memory.is_some()),
+            Enforcement::Own => {
+                self.own_node(workload, binding.cgroup.clone(), values, member.resources.memory.is_some())
+            }
             Enforcement::Adopted | Enforcement::External => {
                 let mut settings = self.settings(values, self.mounts.controllers());
                 settings.retain(|knob| knob != Knob::Mems || pins_memory);
@@ -165,7 +170,8 @@ impl Layout {
     /// On v1, joining a memory cgroup lifts a process out of the limits of its present one, so that
     /// happens only where the request names a limit in their place.
     fn own_controllers(&self, workload: &Workload, names_memory: bool) -> Controllers {
-        let names_memory = names_memory || workload.limits.as_ref().is_some_and(|limits| limits.memory.is_some());
+        let names_memory =
+            names_memory || workload.limits.as_ref().is_some_and(|limits| limits.memory.is_some());
         let is_used = |controller: &Controller| match controller {
             Controller::Cpuset => !self.shares_cpuset(workload),
             Controller::Memory => names_memory || self.mounts.version == Version::V2,
@@ -178,7 +184,9 @@ impl Layout {
         let controllers = self.own_controllers(workload, names_memory);
         let mut settings = self.settings(values, controllers);
         for knob in [Knob::Bandwidth, Knob::Burst, Knob::Weight, Knob::Memory, Knob::Swap] {
-            if settings.get(knob).is_none() && knob.controller().is_some_and(|controller| controllers.has(controller)) {
+            if settings.get(knob).is_none()
+                && knob.controller().is_some_and(|controller| controllers.has(controller))
+            {
                 settings.set(knob, knob.initial(self.mounts.version));
             }
         }
@@ -316,8 +324,12 @@ mod tests {
 
     #[test]
     fn an_adopted_cgroup_gets_its_cpus_and_what_is_named() {
-        let nodes = nodes(Version::V2, json!({"name": "w", "members": [{"cgroup": "/a", "resources": {"cpuWeight": 7}}]}));
-        let knobs: Vec<_> = nodes.iter().flat_map(|node| node.settings.iter().map(|(knob, _)| knob)).collect();
+        let nodes = nodes(
+            Version::V2,
+            json!({"name": "w", "members": [{"cgroup": "/a", "resources": {"cpuWeight": 7}}]}),
+        );
+        let knobs: Vec<_> =
+            nodes.iter().flat_map(|node| node.settings.iter().map(|(knob, _)| knob)).collect();
         assert_eq!(knobs, [Knob::Mark, Knob::Cpus, Knob::Weight]);
     }
 

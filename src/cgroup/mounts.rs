@@ -34,9 +34,11 @@ pub fn mode() -> CgroupMode {
 pub fn v1() -> Vec<V1Mount> {
     let mut found: Vec<V1Mount> = Vec::new();
     for mount in mountinfo_self() {
-        let controllers: Controllers = mount.super_opts.iter().filter_map(|word| word.parse::<Controller>().ok()).collect();
+        let controllers: Controllers =
+            mount.super_opts.iter().filter_map(|word| word.parse::<Controller>().ok()).collect();
         let top = unescape(&mount.mount_root).to_str().and_then(|top| top.parse().ok());
-        let is_new = controllers.iter().next().is_some() && found.iter().all(|known| known.controllers != controllers);
+        let is_new =
+            controllers.iter().next().is_some() && found.iter().all(|known| known.controllers != controllers);
         if let Some(top) = top.filter(|_| is_new) {
             found.push(V1Mount { point: unescape(&mount.mount_point), top, controllers });
         }

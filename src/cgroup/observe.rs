@@ -3,7 +3,9 @@
 use nix::errno::Errno;
 
 use super::dir::{Dir, is_gone};
-use super::{Change, Controller, Controllers, Hierarchies, Knob, MountId, Owner, Settings, Value, Version, mark};
+use super::{
+    Change, Controller, Controllers, Hierarchies, Knob, MountId, Owner, Settings, Value, Version, mark,
+};
 use crate::model::limits::MAX_NESTED_CGROUPS;
 use crate::model::{CgroupPath, Error, Result};
 
@@ -17,7 +19,12 @@ pub enum Trust {
 
 /// Gives `change` a `before` for every knob, and adds it to `changes` with any nested cgroups that
 /// must move along. A cgroup that may vanish, and has, adds nothing.
-pub fn observe(hierarchies: &Hierarchies, mut change: Change, trust: Trust, changes: &mut Vec<Change>) -> Result<()> {
+pub fn observe(
+    hierarchies: &Hierarchies,
+    mut change: Change,
+    trust: Trust,
+    changes: &mut Vec<Change>,
+) -> Result<()> {
     let mounts = hierarchies.mounts();
     let is_v1 = mounts.version == Version::V1;
     if trust == Trust::Nothing {
@@ -67,7 +74,8 @@ impl Hierarchies {
 
 fn read_unknown(hierarchies: &Hierarchies, change: &mut Change) -> Result<()> {
     let (mounts, version) = (hierarchies.mounts(), hierarchies.version());
-    let unknown: Vec<_> = change.after.iter().filter(|(knob, _)| change.before.get(*knob).is_none()).collect();
+    let unknown: Vec<_> =
+        change.after.iter().filter(|(knob, _)| change.before.get(*knob).is_none()).collect();
     let mut open: Option<(MountId, Option<Dir>)> = None;
     let mut absent = Vec::new();
     for (knob, wanted) in unknown {
@@ -116,7 +124,9 @@ fn add_with_nested(hierarchies: &Hierarchies, change: Change, changes: &mut Vec<
     changes.push(change);
     for path in nested.into_iter().skip(1) {
         let parent_path = path.parent();
-        let Some(parent) = changes[first..].iter_mut().find(|known| Some(&known.path) == parent_path.as_ref()) else {
+        let Some(parent) =
+            changes[first..].iter_mut().find(|known| Some(&known.path) == parent_path.as_ref())
+        else {
             continue;
         };
         parent.is_parent = true;
@@ -129,7 +139,15 @@ fn add_with_nested(hierarchies: &Hierarchies, change: Change, changes: &mut Vec<
                 before.set(knob, held);
             }
         }
-        let child = Change { path, owner: Owner::Other, is_parent: false, may_vanish: true, before, after, ..*parent };
+        let child = Change {
+            path,
+            owner: Owner::Other,
+            is_parent: false,
+            may_vanish: true,
+            before,
+            after,
+            ..*parent
+        };
         changes.push(child);
     }
     Ok(())

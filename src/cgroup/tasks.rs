@@ -68,16 +68,24 @@ fn processes_below(hierarchies: &Hierarchies, mount: MountId, cgroup: &CgroupPat
 }
 
 /// The processes in a cgroup and below it.
-pub fn processes_within(hierarchies: &Hierarchies, mount: MountId, cgroup: &CgroupPath) -> Result<BTreeSet<i32>> {
+pub fn processes_within(
+    hierarchies: &Hierarchies,
+    mount: MountId,
+    cgroup: &CgroupPath,
+) -> Result<BTreeSet<i32>> {
     Ok(&processes(hierarchies, mount, cgroup)? | &processes_below(hierarchies, mount, cgroup)?)
 }
 
 /// A process's cgroup in each hierarchy.
 pub fn cgroups_of(hierarchies: &Hierarchies, pid: i32) -> Result<Vec<(MountId, CgroupPath)>> {
-    let listed = procfs::process::Process::new(pid).and_then(|process| process.cgroups()).map_err(|cause| match cause {
-        procfs::ProcError::NotFound(_) => Error::invalid(format!("there is no running process {pid}; check the PID")),
-        _ => Error::kernel(format!("cannot read the cgroups of process {pid}: {cause}")),
-    })?;
+    let listed = procfs::process::Process::new(pid).and_then(|process| process.cgroups()).map_err(
+        |cause| match cause {
+            procfs::ProcError::NotFound(_) => {
+                Error::invalid(format!("there is no running process {pid}; check the PID"))
+            }
+            _ => Error::kernel(format!("cannot read the cgroups of process {pid}: {cause}")),
+        },
+    )?;
     let in_mount = |mount: MountId| {
         let entry = listed.0.iter().find(|entry| match hierarchies.version() {
             Version::V1 => entry.controllers.iter().any(|name| name == mount.word()),
@@ -85,7 +93,9 @@ pub fn cgroups_of(hierarchies: &Hierarchies, pid: i32) -> Result<Vec<(MountId, C
         });
         let path = entry.and_then(|entry| entry.pathname.parse().ok());
         path.map(|path| (mount, path)).ok_or_else(|| {
-            Error::unsupported(format!("process {pid} is in a cgroup outside cgpin's cgroup namespace; run cgpin on the host"))
+            Error::unsupported(format!(
+                "process {pid} is in a cgroup outside cgpin's cgroup namespace; run cgpin on the host"
+            ))
         })
     };
     hierarchies.mounts().all().iter().map(in_mount).collect()
@@ -120,7 +130,12 @@ pub fn reset_affinities(process: &Process) -> Result<()> {
     for thread in threads.into_iter().flatten().flatten() {
         match reset_affinity(thread.tid) {
             Ok(()) | Err(nix::Error::ESRCH) => {}
-            Err(errno) => return Err(Error::io(format_args!("cannot reset the CPU affinity of thread {}", thread.tid), errno)),
+            Err(errno) => {
+                return Err(Error::io(
+                    format_args!("cannot reset the CPU affinity of thread {}", thread.tid),
+                    errno,
+                ));
+            }
         }
     }
     Ok(())
@@ -136,7 +151,9 @@ pub fn kill(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<()> {
     let (deadline, mut pause) = (Instant::now() + KILL_PATIENCE, Duration::from_micros(200));
     while occupancy(hierarchies, cgroup)? == Occupancy::Populated {
         if Instant::now() > deadline {
-            return Err(Error::busy(format!("tasks in {cgroup} were killed and have not ended yet; try again")));
+            return Err(Error::busy(format!(
+                "tasks in {cgroup} were killed and have not ended yet; try again"
+            )));
         }
         if hierarchies.version() == Version::V1 || !kill_at_once(hierarchies, cgroup)? {
             mounts.iter().try_for_each(|mount| kill_each(hierarchies, mount, cgroup))?;

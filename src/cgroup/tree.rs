@@ -9,7 +9,8 @@ use nix::errno::Errno;
 
 use super::dir::Dir;
 use super::{
-    Action, Controller, Controllers, Hierarchies, Knob, MountId, Mounts, Step, Value, Version, converge, tasks,
+    Action, Controller, Controllers, Hierarchies, Knob, MountId, Mounts, Step, Value, Version, converge,
+    tasks,
 };
 use crate::model::{CgroupPath, CpuSet, Error, NodeSet, Quoted, Result};
 
@@ -36,7 +37,9 @@ pub fn make(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<(Controllers
     let mut failures = Vec::new();
     for (controller, mount) in Controller::ALL.into_iter().filter_map(|each| Some((each, mounts.of(each)?))) {
         let outcome = match mounts.version {
-            Version::V1 => make_lineage(hierarchies, mount, tree).and_then(|()| offer(hierarchies, controller, tree)),
+            Version::V1 => {
+                make_lineage(hierarchies, mount, tree).and_then(|()| offer(hierarchies, controller, tree))
+            }
             Version::V2 => enable_down_to(hierarchies, controller, tree),
         };
         failures.extend(outcome.err().map(|error| (controller, error)));
@@ -44,7 +47,11 @@ pub fn make(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<(Controllers
     let works = |controller: &Controller| failures.iter().all(|(failed, _)| failed != controller);
     let controllers: Controllers = mounts.controllers().iter().filter(works).collect();
     if controllers.iter().next().is_none() {
-        let none = || Error::unsupported("no cpuset, cpu, memory or hugetlb cgroup controller is mounted; mount cgroup2 on /sys/fs/cgroup");
+        let none = || {
+            Error::unsupported(
+                "no cpuset, cpu, memory or hugetlb cgroup controller is mounted; mount cgroup2 on /sys/fs/cgroup",
+            )
+        };
         return Err(failures.into_iter().next().map_or_else(none, |(_, error)| error));
     }
     Ok((controllers, failures))
@@ -58,7 +65,10 @@ fn make_lineage(hierarchies: &Hierarchies, mount: MountId, cgroup: &CgroupPath) 
             Err(errno) => return Err(hierarchies.error("make", mount, child, "", errno)),
         }
     }
-    hierarchies.open(mount, cgroup).map(drop).map_err(|errno| hierarchies.error("open", mount, cgroup, "", errno))
+    hierarchies
+        .open(mount, cgroup)
+        .map(drop)
+        .map_err(|errno| hierarchies.error("open", mount, cgroup, "", errno))
 }
 
 /// Makes a controller usable in an existing cgroup.
@@ -78,7 +88,14 @@ pub fn offer(hierarchies: &Hierarchies, controller: Controller, cgroup: &CgroupP
 
 fn write(hierarchies: &Hierarchies, cgroup: &CgroupPath, action: Action) -> Result<()> {
     let path = cgroup.clone();
-    let step = Step { mount: Controller::Cpuset, path, action, is_flexible: false, may_vanish: false, undo: Vec::new() };
+    let step = Step {
+        mount: Controller::Cpuset,
+        path,
+        action,
+        is_flexible: false,
+        may_vanish: false,
+        undo: Vec::new(),
+    };
     converge(hierarchies, &[step]).into_iter().collect()
 }
 
@@ -89,7 +106,10 @@ fn fill_blank_cpusets(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<
         for path in hierarchies.lineage(Controller::Cpuset, cgroup).into_iter().rev() {
             let Some(held) = hierarchies.read_knob(Controller::Cpuset, &path, knob)? else { return Ok(()) };
             if !held.is_blank_set() {
-                blank.iter().rev().try_for_each(|each| write(hierarchies, each, Action::Write(knob, held.clone())))?;
+                blank
+                    .iter()
+                    .rev()
+                    .try_for_each(|each| write(hierarchies, each, Action::Write(knob, held.clone())))?;
                 break;
             }
             blank.push(path);
@@ -130,7 +150,8 @@ fn check_type(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<bool> {
 /// Moves this process and its children, if they are all that is in `cgroup`, to a leaf below it.
 fn vacate(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<()> {
     let own = nix::unistd::getpid().as_raw();
-    let parent_of = |pid| procfs::process::Process::new(pid).and_then(|process| process.stat()).map(|stat| stat.ppid);
+    let parent_of =
+        |pid| procfs::process::Process::new(pid).and_then(|process| process.stat()).map(|stat| stat.ppid);
     let pids = tasks::processes(hierarchies, Mounts::UNIFIED, cgroup)?;
     if let Some(other) = pids.iter().find(|pid| **pid != own && parent_of(**pid).ok() != Some(own)) {
         return Err(Error::unsupported(format!(
@@ -148,7 +169,12 @@ fn vacate(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<()> {
 
 /// v1 takes an offline CPU out of every cpuset and does not put it back. This gives the CPUs of
 /// `online` to each ancestor of `cgroup` that had all of `previously_online`.
-pub fn restore_ancestors(hierarchies: &Hierarchies, cgroup: &CgroupPath, previously_online: &CpuSet, online: &CpuSet) -> Result<()> {
+pub fn restore_ancestors(
+    hierarchies: &Hierarchies,
+    cgroup: &CgroupPath,
+    previously_online: &CpuSet,
+    online: &CpuSet,
+) -> Result<()> {
     if hierarchies.version() == Version::V2 {
         return Ok(());
     }
@@ -166,7 +192,10 @@ pub fn restore_ancestors(hierarchies: &Hierarchies, cgroup: &CgroupPath, previou
 }
 
 /// The CPUs and nodes to which the ancestors of the tree confine it, if they do.
-pub fn confinement(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<(Option<CpuSet>, Option<NodeSet>)> {
+pub fn confinement(
+    hierarchies: &Hierarchies,
+    tree: &CgroupPath,
+) -> Result<(Option<CpuSet>, Option<NodeSet>)> {
     let mount = Controller::Cpuset;
     let mut ancestors = hierarchies.lineage(mount, tree);
     ancestors.pop();
@@ -180,7 +209,8 @@ pub fn confinement(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<(Opti
         };
         for knob in [Knob::Cpus, Knob::Mems].into_iter().filter(|_| !is_real_root) {
             let effective = knob.effective_file(hierarchies.version()).filter(|_| path.is_root());
-            let text = hierarchies.read(mount, &path, effective.unwrap_or(&knob.file(hierarchies.version())))?;
+            let text =
+                hierarchies.read(mount, &path, effective.unwrap_or(&knob.file(hierarchies.version())))?;
             match text.and_then(|text| knob.parse(&text)).filter(|set| !set.is_blank_set()) {
                 Some(Value::Cpus(set)) => cpus = Some(cpus.map_or(set.clone(), |above| above & &set)),
                 Some(Value::Nodes(set)) => mems = Some(mems.map_or(set.clone(), |above| above & &set)),
@@ -203,7 +233,9 @@ fn top_dir(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<Option<(Mount
 /// The state file that has claimed the tree. Empty if none has, and `None` if there is no tree.
 pub fn claimant(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<Option<String>> {
     let Some((mount, dir)) = top_dir(hierarchies, tree)? else { return Ok(None) };
-    dir.attribute(LEDGER_ATTRIBUTE).map(Some).map_err(|errno| hierarchies.error("read the owner of", mount, tree, "", errno))
+    dir.attribute(LEDGER_ATTRIBUTE)
+        .map(Some)
+        .map_err(|errno| hierarchies.error("read the owner of", mount, tree, "", errno))
 }
 
 pub fn claim(hierarchies: &Hierarchies, tree: &CgroupPath, state: &str) -> Result<()> {

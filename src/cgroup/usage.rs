@@ -17,12 +17,22 @@ pub struct HugepageUse {
 }
 
 /// 0 if the cgroup or its controller is not there.
-fn counter(hierarchies: &Hierarchies, controller: Controller, cgroup: &CgroupPath, stem: &str) -> Result<u64> {
+fn counter(
+    hierarchies: &Hierarchies,
+    controller: Controller,
+    cgroup: &CgroupPath,
+    stem: &str,
+) -> Result<u64> {
     let Some(mount) = hierarchies.mounts().of(controller) else { return Ok(0) };
-    let file = format!("{stem}.{}", if hierarchies.version() == Version::V1 { "usage_in_bytes" } else { "current" });
+    let file =
+        format!("{stem}.{}", if hierarchies.version() == Version::V1 { "usage_in_bytes" } else { "current" });
     let Some(text) = hierarchies.read(mount, cgroup, &file)? else { return Ok(0) };
     text.parse().map_err(|_| {
-        Error::kernel(format!("{} holds {}, not a number", hierarchies.describe(mount, cgroup, &file), Quoted(&text)))
+        Error::kernel(format!(
+            "{} holds {}, not a number",
+            hierarchies.describe(mount, cgroup, &file),
+            Quoted(&text)
+        ))
     })
 }
 

@@ -2,8 +2,8 @@
 
 use super::Layout;
 use crate::model::{
-    Bandwidth, CpuSet, DEFAULT_PERIOD_US, Enforcement, Limit, MAX_QUOTA_US, MIN_QUOTA_US, Member, PageSize, Resources,
-    Shares, Values, Workload, peak,
+    Bandwidth, CpuSet, DEFAULT_PERIOD_US, Enforcement, Limit, MAX_QUOTA_US, MIN_QUOTA_US, Member, PageSize,
+    Resources, Shares, Values, Workload, peak,
 };
 
 /// `pool` is the shared pool.
@@ -58,7 +58,11 @@ pub(super) fn workload_values(layout: &Layout, pool: &CpuSet, workload: &Workloa
     }
 }
 
-fn limit_values(bandwidth: Option<Bandwidth>, shares: Option<Shares>, memory: Option<(Limit, Limit)>) -> Values {
+fn limit_values(
+    bandwidth: Option<Bandwidth>,
+    shares: Option<Shares>,
+    memory: Option<(Limit, Limit)>,
+) -> Values {
     Values {
         cpu_quota: bandwidth.map(|bandwidth| bandwidth.quota),
         cpu_period: bandwidth.map(|bandwidth| bandwidth.period),
@@ -81,13 +85,15 @@ fn peak_of(workload: &Workload, amount: impl Fn(&Resources) -> u64) -> u64 {
 fn peak_limit(workload: &Workload, limit: impl Fn(&Resources) -> Option<Limit>) -> Option<Limit> {
     let finite = |resources: &Resources| limit(resources).and_then(Limit::finite);
     let bounded = workload.members.iter().all(|member| finite(&member.resources).is_some());
-    (bounded && !workload.members.is_empty()).then(|| Limit::At(peak_of(workload, |each| finite(each).unwrap_or(0))))
+    (bounded && !workload.members.is_empty())
+        .then(|| Limit::At(peak_of(workload, |each| finite(each).unwrap_or(0))))
 }
 
 fn workload_bandwidth(workload: &Workload) -> Option<Bandwidth> {
     let limits = workload.limits.as_deref();
     let members = || workload.members.iter().map(|member| &member.resources);
-    let period = limits.into_iter().chain(members()).find_map(|each| each.bandwidth()).map(|first| first.period);
+    let period =
+        limits.into_iter().chain(members()).find_map(|each| each.bandwidth()).map(|first| first.period);
     let period = period.unwrap_or(DEFAULT_PERIOD_US);
     let pinned = members().any(|resources| resources.exclusive_count() > 0);
     let of_members = || peak_limit(workload, |resources| resources.demand(period)).filter(|_| !pinned);
@@ -133,8 +139,14 @@ mod tests {
             {"name": "log", "role": "sidecar", "resources": {"millicores": 200}},
             {"name": "app", "resources": {"exclusiveCpus": 2}},
         ]}));
-        assert_eq!([whole.cpu_quota, members[0].cpu_quota, members[1].cpu_quota], [None, Some(Limit::At(20_000)), None]);
-        assert_eq!([&whole.cpus, &members[0].cpus, &members[1].cpus].map(ToString::to_string), ["0-2,4-7", "0,4-7", "1-2"]);
+        assert_eq!(
+            [whole.cpu_quota, members[0].cpu_quota, members[1].cpu_quota],
+            [None, Some(Limit::At(20_000)), None]
+        );
+        assert_eq!(
+            [&whole.cpus, &members[0].cpus, &members[1].cpus].map(ToString::to_string),
+            ["0-2,4-7", "0,4-7", "1-2"]
+        );
     }
 
     #[test]
@@ -163,8 +175,13 @@ mod tests {
             {"name": "a", "resources": {"hugepages": {"2Mi": 2 << 20}}},
             {"name": "b"},
         ]}));
-        let limits = |values: &Values| values.hugepages.values().map(|limit| limit.finite().unwrap()).collect::<Vec<_>>();
-        assert_eq!([&whole, &members[0], &members[1]].map(limits), [[8 << 20, 0], [2 << 20, 0], [8 << 20, 0]]);
+        let limits = |values: &Values| {
+            values.hugepages.values().map(|limit| limit.finite().unwrap()).collect::<Vec<_>>()
+        };
+        assert_eq!(
+            [&whole, &members[0], &members[1]].map(limits),
+            [[8 << 20, 0], [2 << 20, 0], [8 << 20, 0]]
+        );
         let (_, adopted) = values(json!({"members": [{"cgroup": "/a"}]}));
         assert!(adopted[0].hugepages.is_empty());
     }

@@ -155,7 +155,7 @@ impl Identity {
 
 /// Commits alternate between the slots.
 pub fn slot_offset(generation: u64) -> usize {
-    IDENTITY_BYTES + if generation % 2 == 0 { 0 } else { SLOT_BYTES }
+    IDENTITY_BYTES + if generation.is_multiple_of(2) { 0 } else { SLOT_BYTES }
 }
 
 /// What the slot that `generation` belongs in says, unverified.

@@ -326,3 +326,33 @@ impl Drop for Lock {
         self.release();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What `fork` does to a lock: the same descriptions, under another process id.
+    fn forked(parent: &Lock, state: &Path) -> Lock {
+        let Handles { directory, file, stat, pid } = parent.handles.as_ref().unwrap();
+        let (directory, file) = (directory.try_clone().unwrap(), file.try_clone().unwrap());
+        let handles = Some(Handles { directory, file, stat: stat.clone(), pid: pid + 1 });
+        Lock { place: Place::of(state), socket: None, handles, held: parent.held }
+    }
+
+    #[test]
+    fn a_forked_child_neither_shares_nor_ends_nor_prolongs_the_lock() {
+        let directory = tempfile::tempdir().unwrap();
+        let state = directory.path().join("state");
+        let gets_in = |mut lock: Lock| lock.begin_call(Some(Instant::now())).is_ok();
+        let mut parent = Lock::for_calls(&state).unwrap();
+        parent.begin_call(None).unwrap();
+
+        assert!(!gets_in(forked(&parent, &state)));
+        drop(forked(&parent, &state));
+        assert!(!gets_in(Lock::for_calls(&state).unwrap()));
+
+        let _idle_child = forked(&parent, &state);
+        drop(parent);
+        assert!(gets_in(Lock::for_calls(&state).unwrap()));
+    }
+}

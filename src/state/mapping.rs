@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{Ordering, fence};
 
-use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use super::files;
 
@@ -34,7 +34,10 @@ impl Mapping {
             files::allocate(file, size)?;
             stat = file.metadata()?;
         }
-        Ok(Mapping { map: MmapOptions::new().len(size).map_raw(file)?, stat, released: 0 })
+        let map = MmapOptions::new().len(size).map_raw(file)?;
+        // One touch would make 2 MiB resident. A kernel without huge pages refuses the advice.
+        let _ = map.advise(Advice::NoHugePage);
+        Ok(Mapping { map, stat, released: 0 })
     }
 
     /// Whether `path` still names the mapped file, with all of its blocks.

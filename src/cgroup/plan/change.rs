@@ -58,7 +58,9 @@ impl Change {
         (self.existing, self.before) = (old.mounts, old.settings);
         if self.owner == Owner::Other {
             // Limits that cgpin stops managing stay as they are, but a pin and a mark must go.
-            for (knob, undone) in [(Knob::Mems, Value::Nodes(layout.mems.clone())), (Knob::Mark, Value::Text(String::new()))] {
+            for (knob, undone) in
+                [(Knob::Mems, Value::Nodes(layout.mems.clone())), (Knob::Mark, Value::Text(String::new()))]
+            {
                 if self.before.get(knob).is_some() && self.after.get(knob).is_none() {
                     self.after.set(knob, undone);
                 }
@@ -89,7 +91,9 @@ impl Change {
     /// Fills in `before` for the hierarchies in which the cgroup has yet to be made.
     pub fn assume_initial_values(&mut self, mounts: Mounts) {
         for (knob, _) in self.after.iter() {
-            if self.owner == Owner::Cgpin && self.mount_of(mounts, knob).is_some_and(|mount| !self.existing.has(mount)) {
+            if self.owner == Owner::Cgpin
+                && self.mount_of(mounts, knob).is_some_and(|mount| !self.existing.has(mount))
+            {
                 self.before.set(knob, knob.initial(mounts.version));
             }
         }

@@ -80,7 +80,10 @@ enum Phase {
 
 impl Phase {
     fn runs_bottom_up(self) -> bool {
-        matches!(self, Phase::Remove | Phase::LowerParents | Phase::NarrowParentNodes | Phase::ShrinkParentMemory)
+        matches!(
+            self,
+            Phase::Remove | Phase::LowerParents | Phase::NarrowParentNodes | Phase::ShrinkParentMemory
+        )
     }
 }
 
@@ -170,7 +173,8 @@ impl Planner<'_> {
             && self.mounts.of(Controller::Cpu) == Some(mount)
             && lowers_a_quota
         {
-            let write = |quota, undo| self.step(mount, Action::Write(Knob::Quota, Value::Amount(quota)), undo);
+            let write =
+                |quota, undo| self.step(mount, Action::Write(Knob::Quota, Value::Amount(quota)), undo);
             let lift = write(Limit::Max, vec![write(held.quota, Vec::new())]);
             self.steps.push((Phase::Remove, Step { may_vanish: true, ..lift }));
         }
@@ -208,7 +212,9 @@ impl Planner<'_> {
             self.write(phase, Knob::Burst, old, new);
         }
         match (bandwidth, self.mounts.version) {
-            (Some((Value::Bandwidth(old), Value::Bandwidth(new))), Version::V1) => self.v1_bandwidth(phase, *old, *new),
+            (Some((Value::Bandwidth(old), Value::Bandwidth(new))), Version::V1) => {
+                self.v1_bandwidth(phase, *old, *new)
+            }
             (Some((old, new)), _) => self.write(phase, Knob::Bandwidth, old, new),
             (None, _) => {}
         }
@@ -244,7 +250,9 @@ impl Planner<'_> {
     fn memory(&mut self) {
         let change = self.change;
         let shrink = if change.is_parent { Phase::ShrinkParentMemory } else { Phase::ShrinkLeafMemory };
-        for (knob, rises) in [(Knob::Swap, true), (Knob::Memory, true), (Knob::Memory, false), (Knob::Swap, false)] {
+        for (knob, rises) in
+            [(Knob::Swap, true), (Knob::Memory, true), (Knob::Memory, false), (Knob::Swap, false)]
+        {
             if let Some((old, new)) = change.difference(knob).filter(|(old, new)| new.exceeds(old) == rises) {
                 self.write(if rises { self.phase(true) } else { shrink }, knob, old, new);
             }

@@ -219,3 +219,21 @@ fn inspecting_reports_each_copy_and_changes_nothing() {
     assert_eq!(inspect(&site.path("none")).unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(site.names(), ["state", "state.copy", "state.lock"]);
 }
+
+#[test]
+fn nonsense_with_a_good_checksum_is_damage() {
+    let (site, state) = Site::filled();
+    let used = site.used_bytes();
+    // The last record has 16 bytes of framing, and entries of 12 and 15.
+    let (start, checksum_at) = (used.len() - 43, used.len() - 4);
+    for offset in start..start + 18 {
+        let mut record = used[start..checksum_at].to_vec();
+        record[offset - start] ^= 0x80;
+        record.extend(crc32fast::hash(&record).to_le_bytes());
+        let (site, _) = Site::filled();
+        site.file("state").write_all_at(&record, start as u64).unwrap();
+        let (view, news) = site.load();
+        assert_eq!(view, state);
+        assert!(news.warnings[0].contains(&format!("damaged record at byte {start}")), "{news:?}");
+    }
+}

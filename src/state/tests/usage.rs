@@ -76,8 +76,7 @@ fn rewrites_cost_in_proportion_to_commits_and_little_stays_resident() {
     let resident: Vec<usize> = (smaps.split(site.path("").to_str().unwrap()).skip(1))
         .map(|map| map.split_whitespace().skip_while(|word| *word != "Rss:").nth(1).unwrap().parse().unwrap())
         .collect();
-    // A kernel may map a huge page at once.
-    assert!(resident.len() == 2 && resident.iter().all(|&kib| kib < 200 || kib % 2048 == 0), "{resident:?}");
+    assert!(resident.len() == 2 && resident.iter().all(|&kib| kib < 200), "{resident:?}");
     handle.store.unlock();
     assert!(site.load().0 == handle.view);
 }
@@ -142,4 +141,17 @@ fn no_privilege_is_denied_with_the_remedy() {
         error.kind() == ErrorKind::PermissionDenied && error.message().contains("run as root"),
         "{error}"
     );
+}
+
+/// The fixture was put together from the tables in `docs/state-file.md`. Never change it.
+#[test]
+fn a_version_1_file_opens() {
+    let site = Site::new();
+    let mut handle = site.open();
+    COPIES.iter().for_each(|name| fs::write(site.path(name), include_bytes!("version-1.state")).unwrap());
+    let news = handle.lock();
+    assert_eq!(news.entries, [put("context", "tree"), put("w/a", "first"), put("w/b", "second")]);
+    assert_eq!((handle.store.generation(), news.blank, news.warnings), (9, false, vec![]));
+    handle.commit(&[put("w/c", [0; 600])]);
+    site.assert_sound(&handle.view);
 }
