@@ -1,17 +1,18 @@
 //! The one reader of the configuration file.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::model::limits::MAX_CONFIG_BYTES;
 use crate::model::{Config, Error, Machine, Result, paths};
 use crate::placement::Placer;
-use crate::sys::file::read_text;
+use crate::sys::file::{decode_text, read_limited};
 
 /// Reads the named file, or else the default one, which may be absent.
 pub fn load_config(named: Option<&Path>) -> Result<Option<Config>> {
     let path = named.unwrap_or(Path::new(paths::CONFIG));
-    match read_text(path, MAX_CONFIG_BYTES) {
+    match File::open(path).and_then(|file| read_limited(file, MAX_CONFIG_BYTES)).and_then(decode_text) {
         Ok(text) => Config::parse(&text).map(Some).map_err(|error| error.context(path.display())),
         Err(cause) if named.is_none() && cause.kind() == ErrorKind::NotFound => Ok(None),
         Err(cause) => {

@@ -1,5 +1,136 @@
-//! The program.
+//! The `cgpin` command. Each command has a file with its `Args`, and a line in the table below.
 
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+mod flags;
+mod global;
+mod import;
+mod output;
+mod table;
+
+mod config;
+mod simulate;
+mod topology;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use self::global::Global;
+use crate::model::{Error, ErrorKind, Result};
+
+macro_rules! commands {
+    ($($(#[$attribute:meta])* $variant:ident => $module:ident,)*) => {
+        // Deferred, so that a start builds the flags of one command only.
+        #[derive(clap::Subcommand)]
+        #[command(defer = true)]
+        enum Command { $($(#[$attribute])* $variant(Box<$module::Args>),)* }
+
+        impl Command {
+            fn run(self, global: &Global) -> Result<ExitCode> {
+                match self { $(Command::$variant(args) => args.run(global),)* }
+            }
+        }
+    };
+}
+
+commands! {
+    /// Show the machine's CPUs, NUMA nodes and memory
+    Topology => topology,
+    /// Work out what would fit, without privilege and without changing anything
+    Simulate => simulate,
+    /// Check a configuration file, or make one from kubelet's
+    Config => config,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  cgpin run --exclusive-cpus 4 --memory 1Gi -- ./server
+  cgpin admit -f pod.yaml
+  cgpin resize db --exclusive-cpus 6
+
+Exit status:
+  0 done, 1 failed, 2 bad usage or input, 3 refused for now, 4 refused for good";
+
+/// Gives workloads their own CPUs, NUMA-local memory, hugepages and devices
+#[derive(Parser)]
+#[command(name = "cgpin", version, after_help = AFTER_HELP, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+/// The status of `run` for its own failures, which leaves the low numbers to the command.
+const RUN_FAILED: u8 = 125;
+
+fn exit_status(kind: ErrorKind) -> u8 {
+    match kind {
+        ErrorKind::InvalidInput => 2,
+        ErrorKind::Deferred | ErrorKind::Busy => 3,
+        ErrorKind::Infeasible => 4,
+        _ => 1,
+    }
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, global } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) => return report_usage(&usage),
+    };
+    command.run(&global).unwrap_or_else(|error| {
+        output::report(&error, global.json);
+        exit_status(error.kind()).into()
+    })
+}
+
+/// Prints help or a usage error. The line did not parse, so `--json` and `run` are looked for by hand.
+fn report_usage(usage: &clap::Error) -> ExitCode {
+    let words: Vec<OsString> = std::env::args_os().skip(1).take_while(|word| word != "--").collect();
+    let text = usage.render().to_string();
+    let message = text.strip_prefix("error: ").filter(|_| usage.use_stderr());
+    match message {
+        Some(message) if words.iter().any(|word| word == "--json") => {
+            let cause = message.split("\n\n").next().unwrap_or(message);
+            output::report(&Error::invalid(cause.split_whitespace().collect::<Vec<_>>().join(" ")), true);
+        }
+        Some(message) => output::report(&Error::invalid(message.trim_end()), false),
+        // A reader that has seen enough of the help is no failure.
+        None => drop(usage.print()),
+    }
+    match command_word(&words) {
+        _ if !usage.use_stderr() => ExitCode::SUCCESS,
+        Some(word) if word == "run" => RUN_FAILED.into(),
+        _ => exit_status(ErrorKind::InvalidInput).into(),
+    }
+}
+
+fn command_word(words: &[OsString]) -> Option<&OsString> {
+    let mut words = words.iter();
+    loop {
+        let word = words.next()?;
+        if Global::FLAGS_WITH_VALUES.iter().any(|flag| word == flag) {
+            words.next();
+        } else if !word.as_encoded_bytes().starts_with(b"-") {
+            return Some(word);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_is_well_formed_and_has_examples() {
+        Cli::command().debug_assert();
+        let mut cli = Cli::command();
+        cli.build();
+        for command in cli.get_subcommands().filter(|command| command.get_name() != "help") {
+            let after = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(after.contains(&format!("cgpin {}", command.get_name())), "{}", command.get_name());
+        }
+    }
 }

@@ -1,0 +1,76 @@
+//! `cgpin config`
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use serde_json::json;
+
+use super::import::{self, Reservations};
+use super::topology::MachineFlags;
+use super::{Global, output};
+use crate::api::load_config;
+use crate::model::{Config, Printable, Result};
+use crate::placement::Placer;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  cgpin config check new.toml
+  cgpin config check --machine server.json new.toml
+  cgpin config from-kubelet /var/lib/kubelet/config.yaml > cgpin.toml")]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Check a configuration against this machine or a captured one, and change nothing
+    Check {
+        /// The file to check [default: that of --config]
+        file: Option<PathBuf>,
+        /// Check only what holds on any machine
+        #[arg(long, conflicts_with_all = ["machine", "sysroot"])]
+        any_machine: bool,
+        #[command(flatten)]
+        machine: MachineFlags,
+    },
+    /// Print the configuration that places pods as a KubeletConfiguration does
+    FromKubelet {
+        /// YAML or JSON; - for the standard input
+        file: PathBuf,
+    },
+}
+
+impl Args {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        match self.action {
+            Action::Check { file, any_machine, machine } => {
+                let file = file.as_deref().unwrap_or(global.config_path());
+                check(global, file, (!any_machine).then_some(&machine))
+            }
+            Action::FromKubelet { file } => {
+                let config = from_kubelet(&file)?;
+                output::show(global, &json!({"configuration": config.source}), || config.source.clone())
+            }
+        }
+    }
+}
+
+fn check(global: &Global, file: &Path, machine: Option<&MachineFlags>) -> Result<ExitCode> {
+    let config = load_config(Some(file))?.unwrap_or_default();
+    let mut result = json!({"valid": true});
+    let mut text = format!("{} is valid\n", Printable(&file.to_string_lossy()));
+    if let Some(machine) = machine {
+        let placer = Placer::new(&machine.read()?, &config).map_err(|error| error.context(file.display()))?;
+        let (reserved, allocatable) = (&placer.pools().reserved, placer.allocatable_cpus());
+        result = json!({"valid": true, "reservedCpus": reserved, "allocatableCpus": allocatable});
+        text += &format!("Reserved CPUs:     {reserved}\nAllocatable CPUs:  {allocatable}\n");
+    }
+    output::show(global, &result, || text)
+}
+
+fn from_kubelet(file: &Path) -> Result<Config> {
+    let document = import::read_document(file)?;
+    import::kubelet_config(&document, Reservations::Declared).map_err(|error| error.context(file.display()))
+}

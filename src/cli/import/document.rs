@@ -1,0 +1,196 @@
+//! The one place where a file's bytes become text, and YAML or JSON text becomes values.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use serde::de::{self, DeserializeOwned};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use crate::model::limits::MAX_DOCUMENT_BYTES;
+use crate::model::{Error, Quoted, Result, deserialize_strictly};
+use crate::sys::file::{decode_text, read_limited};
+
+/// Reads a text file, or the standard input for `-`.
+fn read_text(path: &Path) -> Result<String> {
+    let bytes = if path == Path::new("-") {
+        read_limited(io::stdin().lock(), MAX_DOCUMENT_BYTES)
+    } else {
+        File::open(path).and_then(|file| read_limited(file, MAX_DOCUMENT_BYTES))
+    };
+    bytes
+        .and_then(decode_text)
+        .map_err(|cause| Error::invalid(format!("cannot read {}: {cause}", path.display())))
+}
+
+/// Every document of a YAML or JSON file, and at least one. A list at the top counts as its items.
+pub fn read_documents(path: &Path) -> Result<Vec<Value>> {
+    parse(&read_text(path)?).map_err(|error| error.context(path.display()))
+}
+
+pub fn read_document(path: &Path) -> Result<Value> {
+    let [document] = read_documents(path)?.try_into().map_err(|documents: Vec<_>| {
+        Error::invalid(format!("{} holds {} documents; give one", path.display(), documents.len()))
+    })?;
+    Ok(document)
+}
+
+pub(super) fn parse(text: &str) -> Result<Vec<Value>> {
+    let parsed = if text.trim_start().starts_with(['{', '[']) {
+        // JSON values may follow each other, which YAML does not allow. YAML in turn takes JSON with
+        // comments and trailing commas.
+        parse_json(text).or_else(|error| parse_yaml(text).map_err(|_| error))
+    } else {
+        parse_yaml(text)
+    };
+    let mut documents = Vec::new();
+    for value in parsed? {
+        match value {
+            Value::Null => {}
+            Value::Array(items) => documents.extend(items),
+            other => documents.push(other),
+        }
+    }
+    if documents.is_empty() {
+        return Err(Error::invalid("it holds no document"));
+    }
+    if !documents.iter().all(Value::is_object) {
+        return Err(Error::invalid("it is not YAML or JSON with keys and values"));
+    }
+    documents.iter_mut().for_each(drop_nulls);
+    Ok(documents)
+}
+
+fn parse_json(text: &str) -> Result<Vec<Value>> {
+    let bad = |cause: serde_json::Error| Error::invalid(format!("bad JSON: {cause}"));
+    let stream = || serde_json::Deserializer::from_str(text);
+    stream().into_iter::<UniqueKeys>().try_for_each(|checked| checked.map(drop)).map_err(bad)?;
+    stream().into_iter().collect::<Result<_, _>>().map_err(bad)
+}
+
+fn parse_yaml(text: &str) -> Result<Vec<Value>> {
+    // Without strict booleans, a container named `n` or `on` would lose its name.
+    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    serde_saphyr::from_str_multiple_with_options(text, options).map_err(|cause| {
+        Error::invalid(format!(
+            "bad YAML: {}",
+            cause.render_with_formatter(&serde_saphyr::UserMessageFormatter)
+        ))
+    })
+}
+
+/// A key without a value, such as `resources:`, is the same as no key.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Object(map) => {
+            map.retain(|_, value| !value.is_null());
+            map.values_mut().for_each(drop_nulls);
+        }
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        _ => {}
+    }
+}
+
+/// Any JSON in which no object has a key twice. `Value` would keep the last in silence.
+struct UniqueKeys;
+
+impl<'de> Deserialize<'de> for UniqueKeys {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<UniqueKeys, D::Error> {
+        input.deserialize_any(UniqueKeys)
+    }
+}
+
+macro_rules! accept {
+    ($($visit:ident($($type:ty)?)),*) => {
+        $(fn $visit<E>(self $(, _: $type)?) -> Result<UniqueKeys, E> { Ok(self) })*
+    };
+}
+
+impl<'de> de::Visitor<'de> for UniqueKeys {
+    type Value = UniqueKeys;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("JSON")
+    }
+
+    accept!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+
+    fn visit_seq<A: de::SeqAccess<'de>>(self, mut items: A) -> Result<UniqueKeys, A::Error> {
+        while items.next_element::<UniqueKeys>()?.is_some() {}
+        Ok(self)
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<UniqueKeys, A::Error> {
+        let mut keys = std::collections::BTreeSet::new();
+        while let Some((key, UniqueKeys)) = entries.next_entry::<String, UniqueKeys>()? {
+            if let Some(key) = keys.replace(key) {
+                return Err(de::Error::custom(format_args!("the key {} is given twice", Quoted(&key))));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// Reads `value` as a `T`. An error names the field.
+pub fn typed<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    serde_path_to_error::deserialize(value).map_err(|cause| Error::invalid(cause.to_string()))
+}
+
+/// As [`typed`], and refuses a field that `T` does not have.
+pub fn typed_strictly<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    typed::<T>(value)?;
+    deserialize_strictly(value)
+}
+
+/// A text that YAML may have read as a number or a boolean: `cpu: 2` is `cpu: "2"`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Scalar(pub String);
+
+impl<'de> Deserialize<'de> for Scalar {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Scalar, D::Error> {
+        match Value::deserialize(input)? {
+            Value::String(text) => Ok(Scalar(text)),
+            value @ (Value::Number(_) | Value::Bool(_)) => Ok(Scalar(value.to_string())),
+            _ => Err(de::Error::custom("expected a single value")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn documents_come_as_yaml_streams_json_lines_or_lists() {
+        for text in [
+            "---\n# one\na: 1\nempty:\n---\n---\na: n\n...\n",
+            "{\"a\": 1}\r\n\r\n{\"a\": \"n\"}",
+            "[{\"a\": 1}, {\"a\": \"n\"}]",
+            "[{\"a\": 1,}, # two\n {a: n}]",
+        ] {
+            assert_eq!(parse(text), Ok(vec![json!({"a": 1}), json!({"a": "n"})]), "{text}");
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_read_is_named() {
+        let laughs = (1..30).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| {
+            format!("{text}a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)
+        });
+        for (text, fault) in [
+            ("# nothing\n", "no document"),
+            ("words", "keys and values"),
+            ("a: 1\na: 2", "line 2"),
+            ("{\"a\": 1, \"a\": 2}", "twice"),
+            ("{\"a\": ", "bad JSON"),
+            (&"[".repeat(100_000), "bad JSON"),
+            (&laughs, "bad YAML"),
+        ] {
+            let error = parse(text).unwrap_err();
+            assert!(error.message().contains(fault), "{error}");
+        }
+    }
+}

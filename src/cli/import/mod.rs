@@ -1,0 +1,12 @@
+//! Reads the files that people write: Pods, workloads, KubeletConfigurations, machines and scenarios.
+
+mod document;
+mod kubelet;
+mod pod;
+mod quantity;
+mod workload;
+
+pub use document::{Scalar, read_document, read_documents, typed, typed_strictly};
+pub use kubelet::{Reservations, kubelet_config};
+pub use quantity::parse_duration;
+pub use workload::{Manifest, read_manifests};

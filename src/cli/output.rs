@@ -1,0 +1,56 @@
+//! Writes to the standard output and error, without the panic of `println!` on a closed pipe.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use serde::Serialize;
+
+use super::Global;
+use crate::model::{Error, Printable, Result};
+
+/// Writes `text` as it is. False if nobody reads any more.
+pub fn offer(text: &str) -> Result<bool> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Ok(()) => Ok(true),
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        Err(cause) => Err(Error::io("cannot write to the standard output", cause)),
+    }
+}
+
+/// Writes a command's result. A reader that has left does not make the command a failure.
+pub fn print(text: &str) -> Result<ExitCode> {
+    offer(text).map(|_| ExitCode::SUCCESS)
+}
+
+pub fn json_line(value: &impl Serialize) -> Result<String> {
+    let text = serde_json::to_string(value).map_err(|cause| Error::internal(cause.to_string()))?;
+    Ok(text + "\n")
+}
+
+/// Writes `value` under `--json`, and `text` otherwise.
+pub fn show(global: &Global, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<ExitCode> {
+    print(&if global.json { json_line(value)? } else { text() })
+}
+
+/// Tells the user something on the standard error.
+pub fn remark(message: impl Display) {
+    // Parsers point at a fault with several lines, so line ends are the one control character kept.
+    let lines: Vec<_> = message.to_string().lines().map(|line| Printable(line).to_string()).collect();
+    to_stderr(&format!("cgpin: {}\n", lines.join("\n")));
+}
+
+pub fn report(error: &Error, json: bool) {
+    if json {
+        let object = serde_json::json!({"error": error.kind().name(), "message": error.message()});
+        to_stderr(&format!("{object}\n"));
+    } else {
+        remark(error);
+    }
+}
+
+fn to_stderr(text: &str) {
+    // There is nowhere left to report this failure.
+    let _ = io::stderr().write_all(text.as_bytes());
+}

@@ -1,0 +1,126 @@
+//! A ledger in memory, filled by the placer of a real admission.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+use crate::cli::table::Table;
+use crate::model::{
+    Config, CpuSet, Error, Id, Ledger, Machine, Member, Name, Printable, Result, Supply, Workload,
+    WorkloadSpec,
+};
+use crate::placement::{Placer, start_member};
+
+pub struct Simulation {
+    placer: Placer,
+    ledger: Ledger,
+}
+
+/// What came of one step.
+pub enum Outcome {
+    /// The members are as they were placed, before any init gave way.
+    Admitted {
+        name: Name,
+        members: Vec<Member>,
+        shared: CpuSet,
+    },
+    Refused {
+        name: String,
+        error: Error,
+    },
+    Released {
+        name: Name,
+        shared: CpuSet,
+    },
+}
+
+impl Simulation {
+    pub fn new(machine: &Machine, config: &Config) -> Result<Simulation> {
+        Ok(Simulation { placer: Placer::new(machine, config)?, ledger: Ledger::default() })
+    }
+
+    /// Admits a workload and starts every member.
+    pub fn admit(&mut self, spec: &WorkloadSpec) -> Outcome {
+        let name = spec.name.clone();
+        match self.place(spec) {
+            Ok(mut workload) => {
+                let members = workload.members.clone();
+                (0..members.len()).for_each(|index| start_member(&mut workload, index));
+                self.ledger.insert(Arc::new(workload));
+                Outcome::Admitted { name, members, shared: self.shared() }
+            }
+            Err(error) => Outcome::Refused { name: name.to_string(), error },
+        }
+    }
+
+    fn place(&self, spec: &WorkloadSpec) -> Result<Workload> {
+        if self.ledger.get(&spec.name).is_some() {
+            return Err(Error::conflict(format!("{} is admitted already; use another name", spec.name)));
+        }
+        self.placer.admit(&self.ledger, &Supply::default(), Workload::new(spec, Id::default(), 0)?)
+    }
+
+    pub fn release(&mut self, name: &Name) -> Outcome {
+        self.ledger.remove(name);
+        Outcome::Released { name: name.clone(), shared: self.shared() }
+    }
+
+    fn shared(&self) -> CpuSet {
+        self.placer.pools().shareable.clone() - &self.ledger.books().exclusive
+    }
+
+    /// A table of the steps, the reasons of the refusals, and the shared pool at the end.
+    pub fn describe(&self, outcomes: &[Outcome]) -> String {
+        let mut table = Table::new(&["WORKLOAD", "RESULT", "MEMBER", "EXCLUSIVE-CPUS", "PINNED-NODES"]);
+        let mut reasons = String::new();
+        let mut last_reason = None;
+        for outcome in outcomes {
+            match outcome {
+                Outcome::Admitted { name, members, .. } => {
+                    for Member { name: member, placement, .. } in members {
+                        table.row(&[name, &"fits", member, &placement.cpus, &placement.mems]);
+                    }
+                    if members.is_empty() {
+                        table.row(&[name, &"fits", &"", &"", &""]);
+                    }
+                }
+                Outcome::Refused { name, error } => {
+                    table.row(&[name, &error.kind().name(), &"", &"", &""]);
+                    if last_reason.replace(error) != Some(error) {
+                        reasons += &format!("{}: {}\n", Printable(name), Printable(error.message()));
+                    }
+                }
+                Outcome::Released { name, .. } => table.row(&[name, &"released", &"", &"", &""]),
+            }
+        }
+        format!("{table}\n{reasons}Shared pool: {}", self.shared())
+    }
+}
+
+impl Outcome {
+    pub fn refusal(&self) -> Option<&Error> {
+        match self {
+            Outcome::Refused { error, .. } => Some(error),
+            _ => None,
+        }
+    }
+}
+
+impl Serialize for Outcome {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Outcome::Admitted { name, members, shared } => {
+                let placed = |member: &Member| json!({"exclusiveCpus": member.placement.cpus, "mems": member.placement.mems});
+                let containers: BTreeMap<_, _> = members.iter().map(|member| (&member.name, placed(member))).collect();
+                json!({"name": name, "containers": containers, "sharedCpus": shared})
+            }
+            Outcome::Refused { name, error } => {
+                json!({"name": name, "rejected": error.kind().name(), "message": error.message()})
+            }
+            Outcome::Released { name, shared } => json!({"name": name, "sharedCpus": shared}),
+        }
+        .serialize(out)
+    }
+}
