@@ -8,6 +8,7 @@ mod table;
 
 mod config;
 mod simulate;
+mod state;
 mod topology;
 
 use std::ffi::OsString;
@@ -40,6 +41,8 @@ commands! {
     Simulate => simulate,
     /// Check a configuration file, or make one from kubelet's
     Config => config,
+    /// Read or check a state file offline
+    State => state,
 }
 
 const AFTER_HELP: &str = "\
