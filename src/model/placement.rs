@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, NodeSet, PageSize, is_default};
+use super::{Alignment, CpuSet, NodeSet, PageSize, is_default};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -19,9 +19,42 @@ pub struct Placement {
     /// Bytes booked on `mems`.
     #[serde(skip_serializing_if = "is_default")]
     pub memory: u64,
-    /// Bytes booked on `mems`, by page size.
+    /// Bytes booked by page size: on `mems`, or without them anywhere on the machine.
     #[serde(skip_serializing_if = "is_default")]
     pub hugepages: BTreeMap<PageSize, u64>,
+    /// The strictest policy that this placement meets; absent if nothing is pinned.
+    #[serde(skip_serializing_if = "is_default")]
+    pub alignment: Option<Alignment>,
+    /// Absent until a resize has moved something.
+    #[serde(skip_serializing_if = "is_default")]
+    pub history: Option<Box<History>>,
+}
+
+/// What a resize needs to retrace the steps of earlier ones.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct History {
+    /// The CPUs held, oldest first, and then those given back, in the order in which to take them again.
+    #[serde(skip_serializing_if = "is_default")]
+    pub cpus: Vec<u32>,
+    /// The nodes that memory was pinned to before, narrowest first.
+    #[serde(skip_serializing_if = "is_default")]
+    pub mems: Vec<NodeSet>,
+}
+
+impl Placement {
+    pub fn bytes(&self, kind: MemoryKind) -> u64 {
+        match kind {
+            MemoryKind::Ordinary => self.memory,
+            MemoryKind::Huge(size) => self.hugepages.get(&size).copied().unwrap_or(0),
+        }
+    }
+
+    /// The kinds of which something is booked.
+    pub fn kinds(&self) -> impl Iterator<Item = MemoryKind> {
+        let pages = self.hugepages.keys().map(|size| MemoryKind::Huge(*size));
+        [MemoryKind::Ordinary].into_iter().chain(pages).filter(|kind| self.bytes(*kind) > 0)
+    }
 }
 
 /// What memory is booked as.

@@ -1,25 +1,74 @@
 //! Decides where workloads go: (machine, ledger, request) -> placed workload or refusal. No I/O.
+//!
+//! Admitting, adding a member, resizing and refitting are one operation: a `Draft` starts from what
+//! the workload has and meets the demands that are new. `docs/placement.md` has the rules.
 
+mod align;
+mod anchor;
+mod capacity;
+mod cpus;
+mod decide;
+mod distribute;
+mod draft;
+mod explain;
+mod mask;
+mod memory;
+mod merge;
+mod pack;
+mod refit;
+mod request;
+mod search;
+mod topology;
+
+use self::capacity::Memory;
+use self::topology::Topology;
 use crate::model::{
-    Config, CpuSet, Error, Ledger, Machine, Member, NodeMemory, Policy, Pools, Result, Supply, Workload,
+    Config, CpuConfig, CpuOption, CpuSet, Error, Ledger, Machine, Member, NodeMemory, Placement, Policy,
+    PolicyConfig, Pools, Result, Role, Supply, Workload,
 };
 
 /// A machine and its configuration, indexed for deciding.
 #[derive(Debug)]
 pub struct Placer {
+    topology: Topology,
     pools: Pools,
+    allocatable: CpuSet,
+    memory: Memory,
+    defaults: PolicyConfig,
+    gates: CpuConfig,
 }
 
 impl Placer {
     /// Fails if the configuration does not suit the machine.
-    pub fn new(_machine: &Machine, _config: &Config) -> Result<Placer> {
-        Err(Error::internal("not built yet"))
+    pub fn new(machine: &Machine, config: &Config) -> Result<Placer> {
+        config.cpu.validate()?;
+        config.cpu.check_options(&config.policy.cpu_options, config.policy.align)?;
+        config.memory.validate()?;
+        let (placer, faults) = Placer::tolerant(machine, config)?;
+        if faults.is_empty() { Ok(placer) } else { Err(Error::invalid(faults.join("; "))) }
     }
 
     /// For hardware that changed under a configuration in force: drops what no longer suits the
     /// machine, and says what. Fails only for a machine that is not valid in itself.
-    pub fn tolerant(_machine: &Machine, _config: &Config) -> Result<(Placer, Vec<String>)> {
-        Err(Error::internal("not built yet"))
+    pub fn tolerant(machine: &Machine, config: &Config) -> Result<(Placer, Vec<String>)> {
+        let topology = Topology::new(machine)?;
+        let mut faults = Vec::new();
+        let pools = capacity::divide_cpus(&topology, machine, config, &mut faults);
+        let mut placer = Placer {
+            allocatable: &topology.online - &pools.reserved,
+            memory: Memory::new(&topology, machine, config, &mut faults),
+            defaults: config.policy.clone(),
+            gates: config.cpu.clone(),
+            topology,
+            pools,
+        };
+        if config.policy.cpu_options.contains(&CpuOption::AlignBySocket)
+            && let Some(fault) = placer.socket_fault()
+        {
+            placer.defaults.cpu_options.retain(|option| *option != CpuOption::AlignBySocket);
+            faults.push(fault);
+        }
+        Ok((placer, faults))
     }
 
     pub fn pools(&self) -> &Pools {
@@ -28,57 +77,75 @@ impl Placer {
 
     /// The machine's defaults, filled in.
     pub fn policy(&self) -> Policy {
-        Policy::default()
+        self.defaults.to_policy()
     }
 
     pub fn allocatable_cpus(&self) -> CpuSet {
-        CpuSet::new()
+        self.allocatable.clone()
     }
 
-    pub fn node_memory(&self, _ledger: &Ledger, _supply: &Supply) -> Vec<NodeMemory> {
-        Vec::new()
+    pub fn node_memory(&self, ledger: &Ledger, supply: &Supply) -> Vec<NodeMemory> {
+        self.memory.report(&self.topology, ledger.books(), supply)
     }
 
     /// Places a validated workload that is not in the ledger.
-    pub fn admit(&self, _ledger: &Ledger, _supply: &Supply, _workload: Workload) -> Result<Workload> {
-        Err(Error::internal("not built yet"))
+    pub fn admit(&self, ledger: &Ledger, supply: &Supply, workload: Workload) -> Result<Workload> {
+        self.check_policy(&workload)?;
+        self.decide((ledger, supply), workload, None, |_, _| {})
     }
 
     /// Places a new member of a workload that is in the ledger, and appends it.
     pub fn add_member(
         &self,
-        _ledger: &Ledger,
-        _supply: &Supply,
-        _workload: &Workload,
-        _member: Member,
+        ledger: &Ledger,
+        supply: &Supply,
+        workload: &Workload,
+        member: Member,
     ) -> Result<Workload> {
-        Err(Error::internal("not built yet"))
+        let mut wanted = workload.clone();
+        wanted.members.push(member);
+        wanted.validate()?;
+        // The other members can be removed, so they make no refusal final.
+        self.decide((ledger, supply), wanted, Some(workload), |wanted, before| {
+            wanted.members.drain(..workload.members.len());
+            before.into_iter().for_each(|before| before.members.clear());
+        })
     }
 
     /// Places `wanted`, a copy of the ledger's `current` in which only resources and limits differ.
     pub fn resize(
         &self,
-        _ledger: &Ledger,
-        _supply: &Supply,
-        _current: &Workload,
-        _wanted: Workload,
+        ledger: &Ledger,
+        supply: &Supply,
+        current: &Workload,
+        wanted: Workload,
     ) -> Result<Workload> {
-        Err(Error::internal("not built yet"))
-    }
-
-    /// Fits a workload of the ledger to changed hardware: keeps what is valid, drops offline CPUs,
-    /// tops up where it can, and sets or clears `Degraded::Shortfall`. `None` if nothing changes.
-    pub fn refit(&self, _ledger: &Ledger, _supply: &Supply, _workload: &Workload) -> Option<Workload> {
-        None
+        if request::is_placed_alike(current, &wanted) {
+            return Ok(wanted);
+        }
+        let mut placed = self.decide((ledger, supply), wanted, Some(current), |_, _| {})?;
+        if placed.degraded.is_some() {
+            self.mark_shortfall(ledger, &mut placed);
+        }
+        Ok(placed)
     }
 }
 
 /// Takes a member out, and frees what no other member and no reserved total holds.
 pub fn remove_member(workload: &mut Workload, index: usize) {
-    workload.members.remove(index);
+    if index < workload.members.len() {
+        workload.members.remove(index);
+    }
 }
 
 /// Marks a member as started. The first app to start retires the inits and frees their surplus.
 pub fn start_member(workload: &mut Workload, index: usize) {
-    workload.members[index].started = true;
+    let Some(member) = workload.members.get_mut(index) else { return };
+    member.started = true;
+    if member.role == Role::App {
+        for init in workload.members.iter_mut().filter(|member| member.role == Role::Init) {
+            init.retired = true;
+            init.placement = Placement::default();
+        }
+    }
 }

@@ -1,0 +1,207 @@
+//! Places a slot that is tied to nodes already: by what it holds, what it names or what was reserved.
+
+use super::draft::{Draft, WHOLE};
+use super::mask::{self, Mask, width, within};
+use super::pack::Packing;
+use crate::model::{Alignment, CpuSet, Result};
+
+impl Draft<'_> {
+    /// The nodes of the CPUs that a slot's unit names, and the nodes that it names for memory.
+    fn named_nodes(&self, slot: usize) -> (Mask, Mask) {
+        let demands = self.unit(slot).map(|slot| &self.slots[slot].demand);
+        let lists = demands.clone().filter_map(|demand| demand.cpus.exact);
+        (
+            mask::union(lists.map(|cpus| self.placer.topology.nodes_of(cpus))),
+            mask::union(demands.map(|demand| demand.memory.named)),
+        )
+    }
+
+    /// The nodes that a slot should stay on.
+    pub fn anchor(&self, slot: usize) -> Mask {
+        let (of_cpus, of_memory) = self.named_nodes(slot);
+        self.unit_nodes(slot) | of_cpus | of_memory
+    }
+
+    pub fn fill_anchored(&mut self, slot: usize) -> Result<()> {
+        let (pool, demand) = (self.pool(slot), self.slots[slot].demand.clone());
+        let own = &mut self.slots[slot];
+        let moves_cpus = own.cpus_due && own.cpus.len() < demand.cpus.count;
+        // Memory follows CPUs that a new list takes elsewhere. Without a size it always does.
+        let topology = &self.placer.topology;
+        let is_left_behind = demand.cpus.exact.is_some_and(|cpus| topology.nodes_of(cpus) & own.mems == 0);
+        let follows =
+            own.cpus_due && demand.cpus.count > 0 && (is_left_behind || !demand.memory.books_nodes());
+        if demand.memory.pinned
+            && (follows || demand.memory.named != 0 && own.memory_due && demand.memory.named != own.mems)
+        {
+            own.memory_due = true;
+            self.unpin(slot);
+        }
+        let before = self.unit_nodes(slot);
+        if moves_cpus {
+            match demand.cpus.exact {
+                Some(named) => self.take_named(slot, named, &pool)?,
+                None => self.grow_cpus(slot, pool.clone())?,
+            }
+        }
+        if self.slots[slot].memory_due && demand.memory.pinned {
+            let near = self.placer.topology.nodes_of(&self.slots[slot].cpus);
+            self.pin_near(slot, if near == 0 { self.anchor(slot) } else { near })?;
+        }
+        if !self.stays_aligned(slot, before) {
+            let asked = if self.rules.as_one { self.total_demand() } else { demand };
+            let note = format!(
+                "it is tied to {}",
+                self.nodes_text(before | self.named_nodes(slot).0 | self.named_nodes(slot).1)
+            );
+            return Err(self.misaligned(&asked, &pool).note(note));
+        }
+        self.slots[slot].alignment = Some(self.achieved(slot));
+        Ok(())
+    }
+
+    /// Takes a slot's memory off its nodes. The members inside the whole's go with it.
+    fn unpin(&mut self, slot: usize) {
+        let mems = self.slots[slot].mems;
+        for (other, own) in self.slots.iter_mut().enumerate() {
+            if mems != 0 && (other == slot || slot == WHOLE && own.mems == mems) {
+                own.mems = 0;
+                own.booked.fill(0);
+                own.memory_due = true;
+            }
+        }
+    }
+
+    /// A strict policy allows what the demand needs, and never refuses what was there `before`.
+    fn stays_aligned(&self, slot: usize, before: Mask) -> bool {
+        let after = self.unit_nodes(slot);
+        if !self.rules.is_strict() || width(after) <= width(before).max(1) {
+            return true;
+        }
+        let (of_cpus, of_memory) = self.named_nodes(slot);
+        let asked = if self.rules.as_one { self.total_demand() } else { self.slots[slot].demand.clone() };
+        self.rules.align == Alignment::Restricted
+            && (width(after) <= width(of_cpus).max(width(of_memory)) || self.is_narrowest(&asked, after))
+    }
+
+    fn take_named(&mut self, slot: usize, named: &CpuSet, pool: &CpuSet) -> Result<()> {
+        let missing = named - &self.slots[slot].cpus;
+        if !missing.is_subset(pool) {
+            return Err(self.lacks_named_cpus(slot, named, &(missing - pool)));
+        }
+        self.add_cpus(slot, &missing);
+        Ok(())
+    }
+
+    fn grow_cpus(&mut self, slot: usize, mut pool: CpuSet) -> Result<()> {
+        let (topology, demand) = (&self.placer.topology, self.slots[slot].demand.clone());
+        let lacks = |draft: &Draft, pool: &CpuSet| {
+            let (error, held) = (draft.lacks_cpus(&demand.cpus, pool), &draft.slots[slot].cpus);
+            let error = if held.is_empty() {
+                error
+            } else {
+                error.note(format_args!("it has {} already", held.len()))
+            };
+            match draft.is_inside_reserved_cpus(slot) {
+                true => error
+                    .note(format_args!("it must stay inside the reserved CPUs {}", draft.slots[WHOLE].cpus)),
+                false => error,
+            }
+        };
+        let recalled = self.recall(slot, &pool);
+        // What was given back may lie off the nodes that the slot has since been tied to.
+        let anchor = self.anchor(slot);
+        if anchor == 0 || topology.nodes_of(&recalled) & anchor != 0 || !self.slots[slot].cpus.is_empty() {
+            pool -= &recalled;
+            self.slots[slot].cpus |= &recalled;
+        }
+        let held = self.slots[slot].cpus.clone();
+        let count = demand.cpus.count - held.len();
+        if count == 0 {
+            return Ok(());
+        }
+        let anchor = topology.nearest(self.anchor(slot), topology.with_cpus);
+        let own = topology.nearest(self.nodes_held(slot) | demand.memory.named, topology.with_cpus);
+        let source = self.cpu_source(&demand.cpus, &(&pool | &held), topology.nodes_of(&held));
+        let search = self.search(&demand, true);
+        let inside = |outer| source.best_between(&search, 0, outer);
+        let spreads = self.rules.across_nodes && demand.memory.named != 0 && source.offers(own);
+        let nodes = spreads.then_some(own).or_else(|| inside(own)).or_else(|| inside(anchor));
+        let nodes = nodes
+            .or_else(|| source.best_between(&search, anchor, Mask::MAX))
+            .ok_or_else(|| lacks(self, &pool))?;
+        let mut tiers = Vec::new();
+        if self.rules.packing != Packing::AcrossCores {
+            tiers.push(topology.with_siblings(&held));
+        }
+        if self.rules.packing == Packing::ByCache {
+            let caches = topology.caches.iter().filter(|cache| cache.intersects(&held));
+            tiers.push(caches.fold(CpuSet::new(), |cpus, cache| cpus | cache) & &topology.cpus_on(nodes));
+        }
+        tiers.extend([nodes & own, nodes & anchor, nodes].map(|nodes| topology.cpus_on(nodes)));
+        let cpus = self.choose(&pool, &tiers, count, if spreads { width(nodes) } else { 1 });
+        let cpus = cpus.ok_or_else(|| lacks(self, &pool))?;
+        self.add_cpus(slot, &cpus);
+        Ok(())
+    }
+
+    /// Pins or resizes a slot's memory, on or next to the nodes `near`.
+    pub fn pin_near(&mut self, slot: usize, near: Mask) -> Result<()> {
+        let (topology, demand) = (&self.placer.topology, self.slots[slot].demand.clone());
+        let current = self.slots[slot].mems;
+        let reserved = if slot == WHOLE { 0 } else { self.slots[WHOLE].mems };
+        let fixed = [demand.memory.named, reserved].into_iter().find(|nodes| *nodes != 0);
+        let confined = demand.cpus.confined.map_or(0, |cpus| topology.nodes_of(cpus));
+        let home = topology.nearest(if near == 0 { confined } else { near }, topology.general);
+        let found = match fixed {
+            Some(nodes) => self.fits(slot, nodes).then_some(nodes),
+            None if !demand.memory.books_nodes() => {
+                [home, topology.general].into_iter().find(|nodes| *nodes != 0)
+            }
+            None if slot == WHOLE => {
+                // Its members' bookings lie inside its own, and must not stand in its way.
+                let mut alone = self.clone();
+                alone.slots[1..]
+                    .iter_mut()
+                    .filter(|member| member.mems == current)
+                    .for_each(|member| member.mems = 0);
+                alone.memory_near(slot, home)
+            }
+            None => self.memory_near(slot, home),
+        };
+        let tied = fixed.or(Some(current).filter(|nodes| *nodes != 0));
+        let nodes = found.ok_or_else(|| self.lacks_memory(&demand.memory, tied))?;
+        if nodes != current {
+            self.remember_mems(slot);
+            self.unpin(slot);
+            let ids = topology.ids_of(nodes);
+            self.slots[slot].history.mems.retain(|earlier| earlier.is_subset(&ids) && *earlier != ids);
+        }
+        self.pin(slot, nodes);
+        Ok(())
+    }
+
+    /// Pages stay where they are: memory returns to nodes that it had, keeps its own, or adds to them.
+    fn memory_near(&self, slot: usize, home: Mask) -> Option<Mask> {
+        let (topology, own) = (&self.placer.topology, &self.slots[slot]);
+        let earlier = own.history.mems.iter().map(|ids| topology.mask_of(ids) & topology.with_memory);
+        let earlier = earlier.filter(|nodes| match own.mems {
+            0 => within(*nodes, topology.general) && (home == 0 || nodes & home != 0),
+            current => within(*nodes, current),
+        });
+        if let Some(known) = earlier.chain([own.mems]).find(|nodes| self.fits(slot, *nodes)) {
+            return Some(known);
+        }
+        let source = self.memory_source(slot, &own.demand.memory);
+        let distance = |to: usize| {
+            mask::nodes(home).map(|from| u64::from(topology.nodes[from].distances[to])).sum::<u64>()
+        };
+        let search = self.search(&own.demand, false).ordered_by(distance);
+        let between = |inner, outer| source.best_between(&search, inner, outer);
+        if own.mems != 0 {
+            return between(own.mems, Mask::MAX);
+        }
+        let local = source.offers(home).then_some(home).or_else(|| between(0, home));
+        local.or_else(|| between(home, Mask::MAX)).or_else(|| source.best(&search))
+    }
+}

@@ -1,0 +1,170 @@
+//! One decision: the attempts at it, the checks that span the machine, and the kind of a refusal.
+
+use std::cell::Cell;
+
+use super::Placer;
+use super::draft::{Case, Caution, Draft, assign};
+use super::explain::{foreign_text, holders_text};
+use super::mask;
+use crate::model::{
+    Bytes, CpuSet, Error, ErrorKind, Ledger, Placement, Result, Supply, Workload, shared_confinements,
+};
+
+impl<'a> Draft<'a> {
+    /// The confinements of the live shared members that the draft would leave without a CPU.
+    fn starved(&self) -> Vec<Option<&'a CpuSet>> {
+        let unheld = &self.placer.pools.shareable & &self.free;
+        let before = &unheld - &self.recorded.map(Workload::held_cpus).unwrap_or_default();
+        let after = unheld - &self.held_cpus();
+        let is_fed = |pool: &CpuSet, confined: Option<&CpuSet>| {
+            confined.map_or(!pool.is_empty(), |cpus| cpus.intersects(pool))
+        };
+        let own = self.members().zip(&self.workload.members).filter(|((_, slot), member)| {
+            slot.cpus.is_empty()
+                && !member.retired
+                && (slot.cpus_due || is_fed(&before, slot.demand.cpus.confined))
+        });
+        let mut starved: Vec<_> = own.map(|((_, slot), _)| slot.demand.cpus.confined).collect();
+        starved.retain(|confined| !is_fed(&after, *confined));
+        if !before.is_subset(&after) {
+            let recorded = |confined| {
+                self.recorded
+                    .map_or(0, |own| shared_confinements(own).filter(|own| own.as_ref() == confined).count())
+            };
+            let others = self.case.ledger.shared_members().filter(|(confined, members)| {
+                !is_fed(&after, *confined) && is_fed(&before, *confined) && *members > recorded(*confined)
+            });
+            starved.extend(others.map(|(confined, _)| confined));
+        }
+        // The ledger's order is arbitrary, and an answer must not be.
+        starved.sort_by_key(|confined| confined.map(CpuSet::words));
+        starved
+    }
+
+    fn starves(&self, confined: Option<&CpuSet>) -> Error {
+        let (ledger, name) = (self.case.ledger, &self.workload.name);
+        let others = ledger.iter().filter(|other| other.name != *name);
+        let victims = others.filter(|other| shared_confinements(other).any(|own| own.as_ref() == confined));
+        let wanted = confined.unwrap_or(&self.placer.pools.shareable);
+        let holders = holders_text(ledger, name, |holder| {
+            Some(holder.held_cpus() & wanted).filter(|held| !held.is_empty()).map(|held| held.to_string())
+        });
+        let place = confined.map_or("the shared pool".to_owned(), |cpus| format!("CPUs {cpus}"));
+        let taken = self.held_cpus() & wanted;
+        Error::deferred(if taken.is_empty() {
+            let pool = &self.placer.pools.shareable & &self.free;
+            let pool = if pool.is_empty() { "empty".to_owned() } else { pool.to_string() };
+            format!("needs a shared CPU among {wanted}{holders}: the shared pool is {pool}")
+        } else {
+            let victim = victims.map(|victim| &victim.name).min().unwrap_or(name);
+            format!("needs CPUs {taken}, the last that {victim} has of {place}{holders}")
+        })
+    }
+
+    /// Runs `place` on a copy, and again with more caution while that can mend the result.
+    pub fn attempt(
+        start: &dyn Fn(Caution) -> Draft<'a>,
+        place: &dyn Fn(&mut Draft<'a>) -> Result<()>,
+    ) -> Result<Draft<'a>> {
+        let mut caution = Caution::default();
+        let mut starvation = None;
+        loop {
+            let mut draft = start(caution.clone());
+            if let Err(error) = place(&mut draft) {
+                return Err(starvation.unwrap_or(error));
+            }
+            if draft.split_core {
+                caution.whole_cores = true;
+                continue;
+            }
+            let starved = draft.starved();
+            let Some(first) = starved.first() else { return Ok(draft) };
+            let error = starvation.unwrap_or_else(|| draft.starves(*first));
+            // Only a CPU that is still to be granted can be spared. Each round spares more, or is the last.
+            let held = draft.recorded.map(Workload::held_cpus).unwrap_or_default();
+            let open = (&draft.placer.pools.shareable & &draft.free) - &held;
+            let last =
+                |confined: &Option<&CpuSet>| confined.map_or(open.last(), |cpus| (cpus & &open).last());
+            let spared: CpuSet = starved.iter().filter_map(last).collect();
+            if spared.is_subset(&caution.spared) {
+                return Err(error);
+            }
+            caution.spared |= &spared;
+            starvation = Some(error);
+        }
+    }
+}
+
+impl Case<'_> {
+    /// Hugepages that are not pinned come from any node, so the sums over the machine must hold too.
+    fn check_hugepages(&self, workload: &Workload) -> Result<()> {
+        if workload.placements().all(|placement| placement.hugepages.is_empty()) {
+            return Ok(());
+        }
+        let (placer, ledger) = (self.placer, self.ledger);
+        let recorded =
+            ledger.get(&workload.name).map(|recorded| recorded.bookings().hugepages).unwrap_or_default();
+        for (kind, bytes) in workload.bookings().hugepages {
+            let had = recorded.get(&kind).copied().unwrap_or(0);
+            let Some(position) = placer.memory.position(kind).filter(|_| bytes > had) else { continue };
+            let usable = placer.memory.usable(&placer.topology, self.supply, position);
+            let others = ledger.books().hugepages.get(&kind).map_or(0, |all| all.wrapping_sub(had));
+            let free = mask::sum(&usable, placer.topology.with_memory).saturating_sub(others);
+            if bytes > free {
+                let holders = holders_text(ledger, &workload.name, |holder| {
+                    holder.bookings().hugepages.get(&kind).map(|bytes| Bytes(*bytes).to_string())
+                });
+                return Err(Error::deferred(format!(
+                    "needs {} of {kind}: the machine has {} free{holders}{}; enlarge the pool",
+                    Bytes(bytes),
+                    Bytes(free),
+                    foreign_text(self.supply, kind)
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Places what is due in `workload`, which is as it was if that fails.
+    fn settle(self, workload: &mut Workload, before: Option<&Workload>) -> Result<()> {
+        let draft = Draft::attempt(&|caution| Draft::new(self, workload, before, caution), &Draft::place)?;
+        let mut placements: Vec<Placement> = draft.finish();
+        assign(workload, &mut placements);
+        self.check_hugepages(workload).inspect_err(|_| assign(workload, &mut placements))
+    }
+}
+
+impl Placer {
+    /// Places what `workload` asks for and `before` did not. A refusal is for good if the empty machine
+    /// refuses too what `alone` makes of the two.
+    pub(super) fn decide(
+        &self,
+        (ledger, supply): (&Ledger, &Supply),
+        mut workload: Workload,
+        before: Option<&Workload>,
+        alone: impl FnOnce(&mut Workload, Option<&mut Workload>),
+    ) -> Result<Workload> {
+        self.check_names(&workload, before)?;
+        let cut_short = &Cell::new(false);
+        let mut refusal =
+            match (Case { placer: self, ledger, supply, cut_short }).settle(&mut workload, before) {
+                Ok(()) => return Ok(workload),
+                Err(refusal) if refusal.kind() != ErrorKind::Deferred => return Err(refusal),
+                Err(refusal) => refusal,
+            };
+        if cut_short.replace(false) {
+            refusal = refusal.note("the search for nodes was cut short, so naming them may help");
+        }
+        let mut before = before.cloned();
+        workload.held_back = CpuSet::new();
+        alone(&mut workload, before.as_mut());
+        let empty = Case { placer: self, ledger: &Ledger::default(), supply: &Supply::default(), cut_short };
+        match empty.settle(&mut workload, before.as_ref()) {
+            Err(never) if !cut_short.get() && ledger.is_empty() => Err(Error::infeasible(never.message())),
+            Err(never) if !cut_short.get() => {
+                Err(Error::infeasible(format!("even on the empty machine, {never}")))
+            }
+            _ => Err(refusal),
+        }
+    }
+}

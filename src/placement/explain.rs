@@ -1,0 +1,197 @@
+//! The text of refusals. Only this walks the workloads.
+
+use super::draft::{Draft, WHOLE};
+use super::mask::{self, Mask, bit, width};
+use super::request::{CpuDemand, Demand, MemoryDemand};
+use crate::model::{Alignment, Bytes, CpuSet, Error, Ledger, MemoryKind, Name, Supply, Workload};
+
+const NODES_SHOWN: usize = 8;
+const HOLDERS_SHOWN: usize = 3;
+
+/// Joins the first few items, and counts the rest.
+fn some_of(items: impl Iterator<Item = String>, shown: usize) -> String {
+    let mut items = items.fuse();
+    let mut text = items.by_ref().take(shown).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => {}
+        more => text += &format!(" and {more} more"),
+    }
+    text
+}
+
+pub fn cpus_text(count: u32) -> String {
+    format!("{count} CPU{}", if count == 1 { "" } else { "s" })
+}
+
+/// " (db holds 4, web holds 2)", or nothing if no workload but `asker` holds any.
+pub fn holders_text(ledger: &Ledger, asker: &Name, holding: impl Fn(&Workload) -> Option<String>) -> String {
+    let others = ledger.holders().filter(|holder| holder.name != *asker);
+    let holders = others.filter_map(|holder| Some(format!("{} holds {}", holder.name, holding(holder)?)));
+    let text = some_of(holders, HOLDERS_SHOWN);
+    if text.is_empty() { text } else { format!(" ({text})") }
+}
+
+impl Draft<'_> {
+    fn holders(&self, holding: impl Fn(&Workload) -> Option<String>) -> String {
+        holders_text(self.case.ledger, &self.workload.name, holding)
+    }
+
+    pub fn nodes_text(&self, nodes: Mask) -> String {
+        format!("node{} {}", if width(nodes) == 1 { "" } else { "s" }, self.placer.topology.ids_of(nodes))
+    }
+
+    fn cpus_asked(&self, demand: &CpuDemand) -> String {
+        let mut text = demand.exact.map_or_else(|| cpus_text(demand.count), |cpus| format!("CPUs {cpus}"));
+        if demand.isolated {
+            text += " of the boot-isolated ones";
+        }
+        if let Some(kind) = self.rules.core_kind.filter(|_| demand.exact.is_none()) {
+            text += &format!(" on {kind} cores");
+        }
+        if self.rules.whole_cores {
+            text += " in whole cores";
+        }
+        text
+    }
+
+    /// "4Gi of memory and 1Gi of 2Mi hugepages", for the kinds that `demand` names.
+    fn amounts_text(&self, demand: &MemoryDemand, bytes: impl Fn(usize) -> u64) -> String {
+        let kinds = &self.placer.memory.kinds;
+        let parts = demand.wants().map(|(kind, _)| format!("{} of {}", Bytes(bytes(kind)), kinds[kind]));
+        parts.collect::<Vec<_>>().join(" and ")
+    }
+
+    /// "node 0 has 2 free (db holds 4), node 1 has 5"
+    fn free_cpus(&self, pool: &CpuSet) -> String {
+        let topology = &self.placer.topology;
+        let nodes = self.shown(mask::nodes(topology.with_cpus).map(bit), |node| {
+            topology.cpus_on(node).count_common(pool).into()
+        });
+        let lines = nodes.iter().enumerate().map(|(place, node)| {
+            let cpus = topology.cpus_on(*node);
+            let held =
+                |holder: &Workload| Some(holder.held_cpus().count_common(&cpus)).filter(|held| *held > 0);
+            let holders = if place < NODES_SHOWN {
+                self.holders(|holder| Some(held(holder)?.to_string()))
+            } else {
+                String::new()
+            };
+            let free = if place == 0 { " free" } else { "" };
+            format!("{} has {}{free}{holders}", self.nodes_text(*node), cpus.count_common(pool))
+        });
+        some_of(lines, NODES_SHOWN)
+    }
+
+    /// In ascending order, or the roomiest first if not all can be shown.
+    fn shown(&self, sets: impl Iterator<Item = Mask>, room: impl Fn(Mask) -> u64) -> Vec<Mask> {
+        let mut sets: Vec<_> = sets.collect();
+        sets.sort_by_key(|set| set.trailing_zeros());
+        if sets.len() > NODES_SHOWN {
+            sets.sort_by_cached_key(|set| std::cmp::Reverse(room(*set)));
+        }
+        sets
+    }
+
+    /// "node 0 has 3Gi of memory free (db holds 12Gi of memory), node 1 has no memory"
+    fn free_memory(&self, demand: &MemoryDemand, among: Mask) -> String {
+        let (topology, memory) = (&self.placer.topology, &self.placer.memory);
+        let free: Vec<_> = (0..memory.kinds.len()).map(|kind| self.free_by_node(kind)).collect();
+        let groups = self.groups_beside(None);
+        let lone = among & !mask::union(groups.iter().copied());
+        let sets =
+            groups.iter().copied().filter(|group| group & among != 0).chain(mask::nodes(lone).map(bit));
+        let scarce = demand.wants().last().map_or(0, |(kind, _)| kind);
+        let sets = self.shown(sets, |set| mask::sum(&free[scarce], set));
+        let lines = sets.iter().enumerate().map(|(place, &set)| {
+            if set & topology.with_memory == 0 || place >= NODES_SHOWN {
+                return format!("{} has no memory", self.nodes_text(set));
+            }
+            let holders = self.holders(|holder| {
+                let bookings = holder.bookings();
+                let (_, booked) = bookings.groups.iter().find(|(nodes, _)| topology.mask_of(nodes) == set)?;
+                let parts = booked.iter().map(|(kind, bytes)| format!("{} of {kind}", Bytes(*bytes)));
+                Some(parts.collect::<Vec<_>>().join(" and "))
+            });
+            let verb = if width(set) == 1 { "has" } else { "together have" };
+            let amounts = self.amounts_text(demand, |kind| mask::sum(&free[kind], set));
+            format!("{} {verb} {amounts} free{holders}", self.nodes_text(set))
+        });
+        let mut text = some_of(lines, NODES_SHOWN);
+        let spans = self.least_memory_width(demand) > 1 || width(demand.named) > 1;
+        if groups.iter().any(|group| group & among != 0 && (spans || width(*group) > 1)) {
+            text +=
+                "; a node cannot serve two different sets of nodes, since the kernel has no limit per node";
+        }
+        let kinds = demand.wants().map(|(kind, _)| memory.kinds[kind]);
+        text + &kinds.map(|kind| foreign_text(self.case.supply, kind)).collect::<String>()
+    }
+
+    pub fn lacks_cpus(&self, demand: &CpuDemand, pool: &CpuSet) -> Error {
+        let error = Error::deferred(format!("needs {}: {}", self.cpus_asked(demand), self.free_cpus(pool)));
+        match self.case.ledger.is_empty() {
+            true => error.note(format_args!("the host keeps CPUs {}", self.placer.pools.reserved)),
+            false => error,
+        }
+    }
+
+    pub fn lacks_named_cpus(&self, slot: usize, named: &CpuSet, missing: &CpuSet) -> Error {
+        let pools = &self.placer.pools;
+        let why = if self.is_inside_reserved_cpus(slot) && !missing.is_subset(&self.slots[WHOLE].cpus) {
+            format!("it must stay inside the reserved CPUs {}", self.slots[WHOLE].cpus)
+        } else if missing.intersects(&pools.reserved) {
+            format!("the host keeps CPUs {}; choose from {}", pools.reserved, self.placer.allocatable)
+        } else if self.slots[slot].demand.cpus.isolated && !missing.is_subset(&pools.boot_isolated) {
+            format!("CPUs {} are not boot-isolated", missing - &pools.boot_isolated)
+        } else if missing.is_subset(&self.free) {
+            format!("another member has CPUs {missing}")
+        } else {
+            let held = |holder: &Workload| Some(holder.held_cpus() & missing).filter(|held| !held.is_empty());
+            let holders = self.holders(|holder| Some(held(holder)?.to_string()));
+            let free = Some(self.pool(slot)).filter(|free| !free.is_empty());
+            let free = free.map_or("none is free".to_owned(), |free| format!("{free} are free"));
+            format!("CPUs {missing} are taken{holders}; {free}")
+        };
+        Error::deferred(format!("needs CPUs {named}: {why}"))
+    }
+
+    /// `tied` are nodes that the memory must be on.
+    pub fn lacks_memory(&self, demand: &MemoryDemand, tied: Option<Mask>) -> Error {
+        let asked = self.amounts_text(demand, |kind| demand.amounts[kind]);
+        let place = tied.map(|nodes| format!(" on {}", self.nodes_text(nodes))).unwrap_or_default();
+        let free = self.free_memory(demand, self.placer.topology.general | tied.unwrap_or(0));
+        Error::deferred(format!("needs {asked}{place}: {free}"))
+    }
+
+    /// The refusal of a strict policy.
+    pub fn misaligned(&self, demand: &Demand, pool: &CpuSet) -> Error {
+        let (mut asked, mut free, mut widths) = (Vec::new(), Vec::new(), Vec::new());
+        if demand.cpus.count > 0 {
+            asked.push(self.cpus_asked(&demand.cpus));
+            free.push(self.free_cpus(pool));
+            widths.push(self.least_cpu_width(&demand.cpus));
+        }
+        if demand.memory.books_nodes() {
+            asked.push(self.amounts_text(&demand.memory, |kind| demand.memory.amounts[kind]));
+            free.push(self.free_memory(&demand.memory, self.placer.topology.with_cpus | demand.memory.named));
+            widths.push(self.least_memory_width(&demand.memory));
+        }
+        let place = match widths[..] {
+            _ if self.rules.align == Alignment::SingleNumaNode => "one node".to_owned(),
+            [cpus, memory] if cpus != memory => {
+                format!("the same fewest nodes, which are {cpus} for the CPUs but {memory} for the memory")
+            }
+            [] | [1, ..] => "one node".to_owned(),
+            [nodes, ..] => format!("{nodes} nodes"),
+        };
+        Error::deferred(format!("needs {} on {place}: {}", asked.join(" and "), free.join("; ")))
+    }
+}
+
+/// Tells of the pages that processes without a booking hold.
+pub fn foreign_text(supply: &Supply, kind: MemoryKind) -> String {
+    let of_kind = supply.foreign_hugepages.iter().filter(|((_, size), _)| MemoryKind::Huge(*size) == kind);
+    match of_kind.fold(0u64, |sum, (_, pages)| sum.saturating_add(*pages)) {
+        0 => String::new(),
+        pages => format!("; other processes hold {pages} of the {kind}"),
+    }
+}

@@ -1,0 +1,177 @@
+//! Where a slot's memory fits.
+//!
+//! The kernel has no limit per node, so memory pinned to several nodes may all come from one. Hence the
+//! group rule: a node serves one exact set of nodes at a time.
+
+use smallvec::SmallVec;
+
+use super::capacity::ORDINARY;
+use super::draft::{Draft, WHOLE};
+use super::mask::{self, Mask, width};
+use super::merge::Source;
+use super::request::MemoryDemand;
+use super::search::{ByNode, Family, Need, Search};
+use crate::model::{Bytes, Error, Result, Role, peak_in_order};
+
+impl Draft<'_> {
+    pub fn usable(&self, kind: usize) -> ByNode {
+        self.placer.memory.usable(&self.placer.topology, self.case.supply, kind)
+    }
+
+    /// Every set of nodes that has a booking, but for the one of `slot`.
+    pub fn groups_beside(&self, slot: Option<usize>) -> SmallVec<[Mask; 8]> {
+        let own = self.slots.iter().enumerate().filter(|(other, _)| Some(*other) != slot);
+        let own = own.filter_map(|(_, other)| other.group());
+        let mut groups: SmallVec<_> = self.groups.iter().map(|(mask, _)| *mask).chain(own).collect();
+        groups.sort_unstable();
+        groups.dedup();
+        groups
+    }
+
+    fn booked_by_others(&self, group: Mask, kind: usize) -> u64 {
+        let there = self.groups.iter().filter(|(mask, _)| *mask == group);
+        there.fold(0, |sum, (_, amounts)| sum.saturating_add(amounts[kind]))
+    }
+
+    fn booked_by(&self, slot: usize, group: Mask, kind: usize) -> u64 {
+        if self.slots[slot].mems == group { self.slots[slot].booked[kind] } else { 0 }
+    }
+
+    /// Everything that is booked in a group, by this workload too.
+    fn booked_in(&self, group: Mask, kind: usize) -> u64 {
+        let members = self.members().map(|(slot, member)| (member.role, self.booked_by(slot, group, kind)));
+        let own = peak_in_order(members).max(self.booked_by(WHOLE, group, kind));
+        self.booked_by_others(group, kind).saturating_add(own)
+    }
+
+    /// The most that the other members use of a group while `slot` runs.
+    fn booked_alongside(&self, slot: usize, group: Mask, kind: usize) -> u64 {
+        let ends_early = self.slots[slot].role == Role::Init;
+        let others = self.members().filter(|(other, _)| {
+            slot != WHOLE && *other != slot && self.overlap(slot, *other) && !(ends_early && *other > slot)
+        });
+        peak_in_order(others.map(|(other, member)| (member.role, self.booked_by(other, group, kind))))
+    }
+
+    /// What is free on each node if a group's bookings fill its nodes in ascending order, as kubelet has it.
+    pub fn free_by_node(&self, kind: usize) -> ByNode {
+        let mut free = self.usable(kind);
+        for group in self.groups_beside(None) {
+            let mut rest = self.booked_in(group, kind);
+            for node in mask::nodes(group) {
+                let share = rest.min(free[node]);
+                free[node] -= share;
+                rest -= share;
+            }
+        }
+        free
+    }
+
+    /// Whether `bytes` for `slot` fit a group that has `usable` bytes.
+    fn has_room(&self, slot: usize, group: Mask, kind: usize, bytes: u64, usable: u64) -> bool {
+        let together = self.booked_alongside(slot, group, kind).saturating_add(bytes);
+        bytes <= self.booked_by(slot, group, kind)
+            || together <= self.booked_by(WHOLE, group, kind)
+            || together <= usable.saturating_sub(self.booked_by_others(group, kind))
+    }
+
+    pub fn obeys_group_rule(&self, slot: usize, mask: Mask) -> bool {
+        self.slots[slot].group() == Some(mask)
+            || self.groups_beside(Some(slot)).iter().all(|group| *group == mask || group & mask == 0)
+    }
+
+    /// Whether the slot's memory can be pinned to exactly these nodes.
+    pub fn fits(&self, slot: usize, mask: Mask) -> bool {
+        let demand = &self.slots[slot].demand.memory;
+        let has_room =
+            |(kind, bytes)| self.has_room(slot, mask, kind, bytes, mask::sum(&self.usable(kind), mask));
+        mask != 0
+            && (!demand.books_nodes() || self.obeys_group_rule(slot, mask) && demand.wants().all(has_room))
+    }
+
+    /// The fewest nodes that have the memory on the empty machine.
+    pub fn least_memory_width(&self, demand: &MemoryDemand) -> usize {
+        let (topology, allocatable) = (&self.placer.topology, &self.placer.memory.allocatable);
+        let suffices = |node: usize| demand.wants().all(|(kind, bytes)| allocatable[kind][node] >= bytes);
+        if mask::nodes(topology.general).any(suffices) {
+            return 1;
+        }
+        let needs = demand.wants().map(|(kind, amount)| Need { amount, supply: allocatable[kind].clone() });
+        let family = Family { nodes: topology.general, required: 0, needs: needs.collect() };
+        let narrowest = Search::new(topology, false, self.case.cut_short).narrowest(&family);
+        width(narrowest.unwrap_or(topology.general))
+    }
+
+    /// The sets of nodes that `demand` fits in the place of `slot`.
+    pub fn memory_source(&self, slot: usize, demand: &MemoryDemand) -> Source {
+        let general = self.placer.topology.general;
+        let needs: Vec<_> =
+            demand.wants().map(|(kind, amount)| Need { amount, supply: self.usable(kind) }).collect();
+        let taken = self.groups_beside(Some(slot));
+        // Groups overlap only after nodes have come and gone. Such nodes take nothing more.
+        let (touched, disputed) =
+            taken.iter().fold((0, 0), |(once, twice), group| (once | group, twice | once & group));
+        let groups = taken.iter().copied().filter(|group| {
+            mask::within(*group, general & !disputed)
+                && demand.wants().zip(&needs).all(|((kind, bytes), need)| {
+                    self.has_room(slot, *group, kind, bytes, mask::sum(&need.supply, *group))
+                })
+        });
+        Source {
+            groups: groups.collect(),
+            lists: needs.len(),
+            open: Family { nodes: general & !touched, required: 0, needs },
+            preferred_width: self.least_memory_width(demand),
+            preferred_sockets: None,
+        }
+    }
+
+    pub fn pin(&mut self, slot: usize, mask: Mask) {
+        let slot = &mut self.slots[slot];
+        slot.mems = mask;
+        slot.booked.clone_from(&slot.demand.memory.amounts);
+    }
+
+    /// Gives back the memory that is no longer asked for. Hugepages that are not pinned need no nodes,
+    /// and are booked here.
+    pub fn trim_memory(&mut self, slot: usize) {
+        if self.slots[slot].demand.memory.pinned {
+            let slot = &mut self.slots[slot];
+            let most = slot.booked.iter_mut().zip(&slot.demand.memory.amounts);
+            most.for_each(|(booked, asked)| *booked = if slot.mems == 0 { 0 } else { *asked.min(booked) });
+        } else {
+            self.remember_mems(slot);
+            self.pin(slot, 0);
+        }
+    }
+
+    /// Notes the nodes that the slot is about to leave or outgrow.
+    pub fn remember_mems(&mut self, slot: usize) {
+        let ids = self.placer.topology.ids_of(self.slots[slot].mems);
+        let earlier = &mut self.slots[slot].history.mems;
+        if !ids.is_empty() {
+            earlier.retain(|nodes| nodes.is_subset(&ids) && *nodes != ids);
+            earlier.push(ids);
+        }
+    }
+
+    /// Members must stay inside each amount that `reserve` names.
+    pub fn check_reserved_totals(&self) -> Result<()> {
+        let (whole, Some(reserve)) = (&self.slots[WHOLE], &self.workload.reserve) else { return Ok(()) };
+        let sizes = self.placer.memory.sizes().filter(|(_, size)| reserve.hugepages.contains_key(size));
+        let ordinary = (whole.demand.memory.amounts[ORDINARY] > 0).then_some(ORDINARY);
+        for kind in ordinary.into_iter().chain(sizes.map(|(kind, _)| kind)) {
+            let used = peak_in_order(self.members().map(|(_, member)| (member.role, member.booked[kind])));
+            let total = whole.demand.memory.amounts[kind];
+            if used > total {
+                return Err(Error::deferred(format!(
+                    "the members need {} of {}, but the workload reserved {}; reserve more",
+                    Bytes(used),
+                    self.placer.memory.kinds[kind],
+                    Bytes(total)
+                )));
+            }
+        }
+        Ok(())
+    }
+}

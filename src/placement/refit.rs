@@ -1,0 +1,141 @@
+//! Fits a grant to hardware that has changed under it.
+
+use std::cell::Cell;
+
+use super::Placer;
+use super::draft::{Case, Caution, Draft, assign};
+use super::explain::cpus_text;
+use super::mask;
+use crate::model::{Booked, Bookings, Bytes, Degraded, Ledger, MemoryKind, Result, Supply, Workload};
+
+impl<'a> Draft<'a> {
+    /// The draft after `change`, if that works and starves nobody.
+    fn try_change(&mut self, change: &dyn Fn(&mut Draft<'a>) -> Result<()>) {
+        let start = |caution| Draft { caution, ..self.clone() };
+        if let Ok(changed) = Draft::attempt(&start, change) {
+            *self = changed;
+        }
+    }
+
+    fn top_up(&mut self, slot: usize) {
+        let own = &self.slots[slot];
+        let (cpus_due, exact) = (own.cpus.len() < own.demand.cpus.count, own.demand.cpus.exact);
+        let demand = &own.demand.memory;
+        let memory_due = demand.pinned && (own.mems == 0 || demand.named != 0 && demand.named != own.mems);
+        // Apart, so that the lack of one does not keep the other from being mended.
+        for due in [(cpus_due, false), (false, memory_due)].into_iter().filter(|due| due.0 || due.1) {
+            self.try_change(&|draft| {
+                (draft.slots[slot].cpus_due, draft.slots[slot].memory_due) = due;
+                match exact.filter(|_| due.0) {
+                    Some(named) => {
+                        let back = draft.pool(slot) & named;
+                        draft.slots[slot].cpus |= &back;
+                    }
+                    None => draft.fill(slot, None)?,
+                }
+                (draft.slots[slot].cpus_due, draft.slots[slot].memory_due) = (false, false);
+                Ok(())
+            });
+        }
+    }
+}
+
+impl Placer {
+    /// Fits a workload of the ledger to changed hardware: keeps what is valid, drops offline CPUs,
+    /// tops up where it can, and sets or clears `Degraded::Shortfall`. `None` if nothing changes.
+    pub fn refit(&self, ledger: &Ledger, supply: &Supply, workload: &Workload) -> Option<Workload> {
+        let case = Case { placer: self, ledger, supply, cut_short: &Cell::new(false) };
+        let mut draft = Draft::new(case, workload, Some(workload), Caution::default());
+        let whole = workload.reservation.as_ref().map(|whole| &whole.cpus);
+        let had =
+            [whole].into_iter().chain(workload.members.iter().map(|member| Some(&member.placement.cpus)));
+        for (slot, had) in had.enumerate() {
+            draft.top_up(slot);
+            if had.is_some_and(|had| *had != draft.slots[slot].cpus) {
+                draft.slots[slot].alignment = Some(draft.achieved(slot));
+            }
+        }
+        let mut fitted = workload.clone();
+        assign(&mut fitted, &mut draft.finish());
+        self.mark_shortfall(ledger, &mut fitted);
+        (fitted != *workload).then_some(fitted)
+    }
+
+    pub(super) fn mark_shortfall(&self, ledger: &Ledger, workload: &mut Workload) {
+        if !matches!(workload.degraded, Some(Degraded::FailedUndo(_))) {
+            let reason = self.lost(workload).or_else(|| self.overbooked(ledger, workload));
+            workload.degraded = reason.map(Degraded::Shortfall);
+        }
+    }
+
+    /// The first thing that was granted and is missing.
+    fn lost(&self, workload: &Workload) -> Option<String> {
+        let whole =
+            workload.reserve.as_deref().map(|reserve| (None, reserve, workload.reservation.as_deref()));
+        let live = workload.members.iter().filter(|member| !member.retired);
+        let members = live.map(|member| (Some(&member.name), &member.resources, Some(&member.placement)));
+        whole.into_iter().chain(members).find_map(|(name, asked, placed)| {
+            let who = || name.map_or("the reserve".to_owned(), |name| format!("member {name}"));
+            let cpus = placed.map_or(0, |placed| placed.cpus.len());
+            let mems = placed.map(|placed| &placed.mems).filter(|mems| !mems.is_empty());
+            if cpus < asked.exclusive_count() {
+                Some(format!(
+                    "{} has {cpus} of its {}: the others went offline",
+                    who(),
+                    cpus_text(asked.exclusive_count())
+                ))
+            } else if asked.pins_memory()
+                && (mems.is_none() || asked.cpuset_mems.is_some() && asked.cpuset_mems.as_ref() != mems)
+            {
+                Some(format!("{} has lost nodes that its memory was pinned to", who()))
+            } else {
+                None
+            }
+        })
+    }
+
+    /// Where more is booked than there is, the smallest bookings count as met, so that the fewest
+    /// grants are flagged and the order of the calls does not matter.
+    fn overbooked(&self, ledger: &Ledger, workload: &Workload) -> Option<String> {
+        let books = ledger.books();
+        let own = workload.bookings();
+        let recorded = ledger.get(&workload.name).map(|recorded| recorded.bookings()).unwrap_or_default();
+        let pinned = own.groups.iter().map(|(nodes, booked)| (Some(*nodes), booked));
+        let mut all = pinned
+            .chain([(None, &own.hugepages)])
+            .flat_map(|(nodes, booked)| booked.iter().map(move |(kind, bytes)| (nodes, *kind, *bytes)));
+        all.find_map(|(nodes, kind, bytes): (_, MemoryKind, u64)| {
+            let of_kind =
+                |booked: Option<&Booked>| booked.and_then(|booked| booked.get(&kind)).copied().unwrap_or(0);
+            let share = |bookings: &Bookings| match nodes {
+                Some(nodes) => {
+                    of_kind(bookings.groups.iter().find(|(own, _)| *own == nodes).map(|(_, booked)| booked))
+                }
+                None => of_kind(Some(&bookings.hugepages)),
+            };
+            let mask = nodes.map_or(self.topology.with_memory, |nodes| self.topology.mask_of(nodes));
+            let there = mask::sum(&self.memory.allocatable[self.memory.position(kind)?], mask);
+            let total = of_kind(nodes.map_or(Some(&books.hugepages), |nodes| books.groups.get(nodes)));
+            if total.wrapping_sub(share(&recorded)).saturating_add(bytes) <= there {
+                return None;
+            }
+            // Pinned pages are judged on their nodes. Here only the others can fall short.
+            let pinned = |bookings: &Bookings| match nodes {
+                Some(_) => 0,
+                None => bookings
+                    .groups
+                    .iter()
+                    .fold(0, |sum: u64, (_, booked)| sum.saturating_add(of_kind(Some(booked)))),
+            };
+            let rank = bytes.checked_sub(pinned(&own)).filter(|loose| *loose > 0)?;
+            let others = ledger.holders().filter(|other| other.name != workload.name).map(|other| {
+                let bookings = other.bookings();
+                let (all, pinned) = (share(&bookings), pinned(&bookings));
+                if (all.saturating_sub(pinned), &other.name) < (rank, &workload.name) { all } else { pinned }
+            });
+            let place = nodes.map_or("the machine".to_owned(), |nodes| format!("nodes {nodes}"));
+            (others.fold(bytes, u64::saturating_add) > there)
+                .then(|| format!("its {} of {kind} no longer fit on {place}", Bytes(bytes)))
+        })
+    }
+}
