@@ -1,12 +1,13 @@
 //! The same calls over the socket and in the embedded engine.
 
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
 use super::embedded::{Embedded, no_watcher};
-use super::remote::{Remote, no_daemon};
+use super::remote::{RESTART_TIME, RETRY_PAUSE, Remote, no_daemon};
 use super::wire::no_such_method;
 use super::{Bounds, Empty, ListReply, Query, Reply, Request, Watch};
 use crate::model::*;
@@ -71,16 +72,26 @@ impl Client {
                 }
             }
         }
-        let owner = || crate::state::owning_socket(state.unwrap_or(Path::new(paths::STATE)));
-        if let Some(socket) = owner() {
-            return Client::connect(Some(&socket), bounds);
-        }
-        match embedded() {
-            // It started just now.
-            Err(error) if error.kind() == ErrorKind::DaemonRunning => {
-                Client::connect(Some(&owner().ok_or(error)?), bounds)
+        // A daemon owns the state a little before it listens, and a little after.
+        let start = Instant::now();
+        loop {
+            let obstacle = match crate::state::owning_socket(state.unwrap_or(Path::new(paths::STATE))) {
+                Some(socket) => match Client::try_connect(&socket, bounds)? {
+                    Some(client) => return Ok(client),
+                    None => Error::unavailable(format!(
+                        "a daemon owns the state, but does not listen on {}; try again, or restart it",
+                        socket.display()
+                    )),
+                },
+                None => match embedded() {
+                    Err(error) if error.kind() == ErrorKind::DaemonRunning => error,
+                    result => return result,
+                },
+            };
+            if start.elapsed() >= RESTART_TIME {
+                return Err(obstacle);
             }
-            result => result,
+            bounds.pause(RETRY_PAUSE, "cgpind to start")?;
         }
     }
 

@@ -20,7 +20,10 @@ macro_rules! changes {
         pub enum Change { $($method($request),)* }
 
         impl Change {
-            pub const METHODS: &[&str] = &[$(concat!("io.cgpin.", stringify!($method)),)*];
+            #[cfg(test)]
+            pub(super) fn check_each(checker: &mut super::interface_tests::Checker) {
+                $(checker.method::<$request, $reply>(stringify!($method));)*
+            }
 
             pub fn method(&self) -> &'static str {
                 match self { $(Change::$method(_) => concat!("io.cgpin.", stringify!($method)),)* }
@@ -116,6 +119,42 @@ impl Change {
             return Err(Error::limit_exceeded(format!("waitMs is at most {MAX_WAIT_MS}, which is a day")));
         }
         Ok(Duration::from_millis(millis))
+    }
+
+    /// The workload that the change is about.
+    pub fn workload(&self) -> Option<&Name> {
+        Some(match self {
+            Change::Admit(request) => &request.workload.name,
+            Change::AddMember(AddMemberRequest { name, .. })
+            | Change::RemoveMember(RemoveMemberRequest { name, .. })
+            | Change::Bind(BindRequest { name, .. })
+            | Change::Attach(AttachRequest { name, .. })
+            | Change::Resize(ResizeRequest { name, .. })
+            | Change::Release(ReleaseRequest { name, .. }) => name,
+            #[allow(unreachable_patterns, reason = "a change may be about the machine")]
+            _ => return None,
+        })
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        matches!(
+            self,
+            Change::Admit(AdmitRequest { dry_run: true, .. })
+                | Change::Resize(ResizeRequest { dry_run: true, .. })
+        )
+    }
+
+    /// Every process that the change names.
+    pub fn pids_mut(&mut self) -> Vec<&mut i32> {
+        match self {
+            Change::Admit(request) => {
+                request.workload.members.iter_mut().flat_map(|member| &mut member.pid).collect()
+            }
+            Change::AddMember(request) => request.member.pid.iter_mut().collect(),
+            Change::Bind(request) => request.pid.iter_mut().collect(),
+            Change::Attach(request) => vec![&mut request.pid],
+            _ => Vec::new(),
+        }
     }
 
     pub(super) fn token_mut(&mut self) -> Option<&mut Option<String>> {

@@ -7,6 +7,8 @@ mod client;
 mod config_file;
 mod connection;
 mod embedded;
+#[cfg(test)]
+mod interface_tests;
 mod method;
 mod per_process;
 mod remote;
@@ -18,3 +20,6 @@ pub use client::{Client, Locations};
 pub use config_file::{check_config, load_config};
 pub use method::*;
 pub use watch::{Snapshot, Watch, WatchItem, WatchReply};
+
+/// The interface in Varlink's own language.
+pub const INTERFACE: &str = include_str!("io.cgpin.varlink");

@@ -15,8 +15,8 @@ use crate::model::{Error, ErrorKind, Result};
 use crate::sys::random;
 
 /// How long a call waits for a daemon that has gone to come back.
-const RESTART_TIME: Duration = Duration::from_secs(5);
-const RETRY_PAUSE: Duration = Duration::from_millis(10);
+pub const RESTART_TIME: Duration = Duration::from_secs(5);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(10);
 /// A call that has ended this many daemons is not tried on another.
 const MAX_DELIVERIES: u32 = 5;
 const MAX_IDLE_CONNECTIONS: usize = 4;

@@ -1,5 +1,151 @@
-//! The program.
+//! `cgpind`: the socket loop, callers' rights, confinement and the configuration's life cycle.
 
-pub fn main() -> std::process::ExitCode {
-    std::process::ExitCode::FAILURE
+mod confine;
+mod listener;
+mod lock_file;
+mod log;
+mod notify;
+mod rights;
+mod server;
+mod service;
+mod settings;
+mod triggers;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::stat::{Mode, umask};
+
+use self::listener::Address;
+use self::lock_file::LockFile;
+use self::server::{Server, Setup};
+use self::service::Service;
+use self::settings::Settings;
+use self::triggers::Triggers;
+use crate::model::{Error, ErrorKind, LogLevel, Result, paths};
+
+/// Gives workloads their own CPUs, NUMA-local memory, hugepages and devices through cgroups.
+#[derive(Debug, Parser)]
+#[command(
+    name = "cgpind",
+    version,
+    after_help = "SIGHUP reloads the configuration. SIGTERM and SIGINT stop the daemon and change no workload."
+)]
+pub struct Flags {
+    /// The configuration file [default: /etc/cgpin/cgpin.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The socket to serve, unless the service manager passes one
+    #[arg(long, value_name = "PATH", default_value = paths::SOCKET)]
+    socket: PathBuf,
+    /// The state file
+    #[arg(long, value_name = "FILE", default_value = paths::STATE)]
+    state: PathBuf,
+    /// Where to keep the last known good configuration
+    #[arg(long, value_name = "DIR", default_value = paths::DATA_DIR)]
+    data_dir: PathBuf,
+    /// Append the log to this file instead of standard error
+    #[arg(long, value_name = "FILE")]
+    log_file: Option<PathBuf>,
+    /// Wait for an exclusive lock on this file, and hold it until exit
+    #[arg(long, value_name = "FILE")]
+    lock_file: Option<PathBuf>,
+    /// Exit cleanly when another process opens or deletes the lock file
+    #[arg(long, requires = "lock_file")]
+    exit_on_lock_contention: bool,
+}
+
+pub fn main() -> ExitCode {
+    let flags = Flags::parse();
+    // The state is safe against a crash at any point, and a half-dead daemon would hold it for ever.
+    std::panic::set_hook(Box::new(|panic| {
+        log::fatal(panic);
+        std::process::exit(1);
+    }));
+    match run(&flags) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            log::fatal(&error);
+            ExitCode::from(if error.kind() == ErrorKind::InvalidInput { 2 } else { 1 })
+        }
+    }
+}
+
+fn run(flags: &Flags) -> Result<()> {
+    let address = Address::new(&flags.socket)?;
+    Triggers::hold_reloads()?;
+    umask(Mode::from_bits_truncate(0o022));
+    log::open(flags.log_file.as_deref())?;
+    let lock = flags.lock_file.as_deref().map(LockFile::acquire).transpose()?;
+    let contention =
+        lock.as_ref().filter(|_| flags.exit_on_lock_contention).map(LockFile::watch).transpose()?;
+    let descriptors = raise_descriptor_limit()?;
+
+    address.check_free()?;
+    let state = absolute(&flags.state)?;
+    let mut settings = Settings::new(flags.config.clone(), &flags.data_dir);
+    let engine = settings.open_engine(&state, address.path()).map_err(advise_root)?;
+    let config = engine.reader().config();
+    let triggers = Triggers::new(contention)?;
+    let socket = address.path().to_owned();
+    let (listener, socket_file) =
+        address.listen(config.daemon.socket_group.as_deref()).map_err(advise_root)?;
+
+    let needs = confine::Needs {
+        config: settings.path(),
+        state: &state,
+        data_dir: &flags.data_dir,
+        socket: socket_file.as_ref().map(|_| socket.as_path()),
+        cgroup_mounts: engine.reader().machine()?.cgroups.controllers.into_values().collect(),
+    };
+    let confined = confine::apply(&config.confinement, &needs)?;
+    let (service, view) = Service::new(engine, settings, confined.report.clone());
+    let server = Server::new(Setup {
+        listener,
+        backend: Box::new(service),
+        view: Box::new(view),
+        triggers: Some(triggers),
+        // The other half is the engine's.
+        max_connections: descriptors / 2,
+        watchdog: sd_notify::watchdog_enabled(),
+    })?;
+    log::write(
+        LogLevel::Info,
+        "started",
+        &[
+            ("version", &env!("CARGO_PKG_VERSION")),
+            ("socket", &socket.display()),
+            ("state", &state.display()),
+            ("confinement", &confined.report),
+        ],
+    );
+    notify::ready();
+    server.run()?;
+    // The state goes after the socket, and the lock last, so that a successor finds both free.
+    drop(socket_file);
+    drop(server);
+    log::write(LogLevel::Info, "stopped", &[]);
+    Ok(())
+}
+
+fn absolute(path: &std::path::Path) -> Result<PathBuf> {
+    std::path::absolute(path)
+        .map_err(|cause| Error::invalid(format!("cannot use the path {path:?}: {cause}")))
+}
+
+fn advise_root(error: Error) -> Error {
+    let lacks_root = error.kind() == ErrorKind::PermissionDenied && !nix::unistd::geteuid().is_root();
+    if lacks_root && !error.message().contains("root") { error.note("run cgpind as root") } else { error }
+}
+
+/// Gives the limit that is then in force.
+fn raise_descriptor_limit() -> Result<usize> {
+    const ENOUGH: libc::rlim_t = 65_536;
+    let failed = |errno| Error::io("cannot raise the limit on open files", errno);
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).map_err(failed)?;
+    let raised = soft.max(hard.min(ENOUGH));
+    setrlimit(Resource::RLIMIT_NOFILE, raised, hard).map_err(failed)?;
+    Ok(usize::try_from(raised.min(ENOUGH)).unwrap_or(usize::MAX))
 }

@@ -3,20 +3,34 @@
 //! A change may carry the `id` of the grant that it is meant for, and is then refused as `Stale` by a
 //! successor under the same name. `member` may be left out where a workload has one member.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use super::{CgroupPath, Grant, Id, MemberSpec, Name, Resources, Update, WorkloadSpec, is_default};
+use super::{CgroupPath, Grant, Id, MemberSpec, Name, Resources, Result, Update, WorkloadSpec, is_default};
 
 /// Who asks for a change.
 #[derive(Debug, Clone, Default)]
 pub struct Caller {
     pub uid: u32,
+    /// Present when a caller other than root names processes.
+    pub vetted: Option<Arc<dyn Vetted>>,
+}
+
+/// Processes that were found to be the caller's to move, and have been held since.
+pub trait Vetted: std::fmt::Debug + Send + Sync {
+    fn recheck(&self) -> Result<()>;
 }
 
 impl Caller {
     /// Root, or the process that embeds the engine: no rights are checked.
     pub fn trusted(uid: u32) -> Caller {
-        Caller { uid }
+        Caller { uid, vetted: None }
+    }
+
+    /// The engine calls this after it has moved the caller's processes, and undoes the change on an error.
+    pub fn recheck(&self) -> Result<()> {
+        self.vetted.as_ref().map_or(Ok(()), |vetted| vetted.recheck())
     }
 }
 

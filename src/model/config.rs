@@ -1,10 +1,13 @@
 //! The configuration file. `docs/configuration.md` describes its keys.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::limits::MAX_CONFIG_BYTES;
 use super::resources::check_range;
 use super::{CgroupPath, CpuConfig, DEFAULT_PERIOD_US, Error, MemoryConfig, PolicyConfig, Result};
+use super::{ConfinementConfig, DaemonConfig, LimitsConfig, UserId, UserRights};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
@@ -15,6 +18,10 @@ pub struct Config {
     pub policy: PolicyConfig,
     #[serde(with = "PodsSection")]
     pub pods: PodRules,
+    pub daemon: DaemonConfig,
+    pub limits: LimitsConfig,
+    pub confinement: ConfinementConfig,
+    pub users: BTreeMap<UserId, UserRights>,
     /// The text that this was parsed from, which the state file records.
     #[serde(skip)]
     pub source: String,
@@ -70,6 +77,7 @@ impl Config {
         config.cpu.validate()?;
         config.cpu.check_options(&config.policy.cpu_options, config.policy.align)?;
         config.memory.validate()?;
+        config.validate_daemon()?;
         check_range("pods.cpu-period", Some(config.pods.cpu_period), 1000..=1_000_000)?;
         Ok(Config { source: text.to_owned(), ..config })
     }

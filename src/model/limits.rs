@@ -38,3 +38,7 @@ pub const MAX_WAIT_MS: u64 = 24 * 60 * 60 * 1000;
 pub const MAX_STATE_BYTES: usize = 1 << 30;
 pub const MAX_STATE_KEY_BYTES: usize = 512;
 pub const MAX_STATE_VALUE_BYTES: usize = 16 << 20;
+/// The events that wait for a watcher, beyond what its socket holds.
+pub const MAX_WATCH_BACKLOG_BYTES: usize = 256 << 10;
+/// The descendants of a caller in another PID namespace that are searched for the PID that it names.
+pub const MAX_DESCENDANTS: usize = 4096;

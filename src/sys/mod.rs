@@ -1,5 +1,7 @@
 //! Thin wrappers of system calls.
 
+#[cfg(feature = "daemon")]
+pub mod activation;
 pub mod file;
 pub mod process;
 pub mod random;

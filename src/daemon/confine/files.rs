@@ -1,0 +1,81 @@
+//! Landlock: the directories that the daemon can still read and write. It can execute nothing.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use landlock::{
+    ABI, Access, AccessFs, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError,
+    RulesetStatus, make_bitflags,
+};
+
+use super::Needs;
+use crate::daemon::log;
+
+/// The newest whose file rights are handled. Later ones would also govern connecting to sockets.
+const HANDLED: ABI = ABI::V5;
+
+const READ: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir});
+const WRITE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{ReadFile | ReadDir | WriteFile | Truncate});
+const MANAGE: BitFlags<AccessFs> = make_bitflags!(AccessFs::{
+    ReadFile | ReadDir | WriteFile | Truncate | MakeDir | RemoveDir | MakeReg | RemoveFile
+});
+
+const FIXED_RULES: [(&str, BitFlags<AccessFs>); 8] = [
+    ("/proc", READ),
+    ("/sys", READ),
+    // Whether systemd runs, and which units it has.
+    ("/run/systemd", READ),
+    ("/sys/fs/cgroup", MANAGE),
+    // Isolating CPUs.
+    ("/proc/irq", WRITE),
+    ("/sys/devices/virtual/workqueue", WRITE),
+    // Sizing hugepage pools.
+    ("/sys/devices/system/node", WRITE),
+    ("/sys/kernel/mm/hugepages", WRITE),
+];
+
+/// Gives the level that is enforced, and the directories to keep open.
+pub fn restrict(needs: &Needs<'_>) -> (&'static str, Vec<File>) {
+    let open = |path| File::options().read(true).custom_flags(libc::O_PATH | libc::O_DIRECTORY).open(path);
+    // A directory that this host lacks needs no rule.
+    let rules: Vec<_> =
+        rules(needs).into_iter().filter_map(|(path, access)| Some((open(path).ok()?, access))).collect();
+    match enforce(&rules) {
+        Ok(RulesetStatus::NotEnforced) => ("off", Vec::new()),
+        Ok(status) => {
+            let level = if status == RulesetStatus::FullyEnforced { "full" } else { "partial" };
+            (level, rules.into_iter().map(|(directory, _)| directory).collect())
+        }
+        Err(cause) => {
+            log::warn("confinement", &format_args!("running without Landlock: {cause}"));
+            ("off", Vec::new())
+        }
+    }
+}
+
+fn rules(needs: &Needs<'_>) -> Vec<(PathBuf, BitFlags<AccessFs>)> {
+    let mut rules = Vec::from(FIXED_RULES.map(|(path, access)| (path.into(), access)));
+    rules.extend(needs.cgroup_mounts.iter().map(|mount| (mount.into(), MANAGE)));
+    rules.push((needs.data_dir.into(), MANAGE));
+    rules.extend(directories_of(needs.state).map(|directory| (directory, MANAGE)));
+    rules.extend(directories_of(needs.config).map(|directory| (directory, READ)));
+    let socket_directory = needs.socket.and_then(Path::parent);
+    rules.extend(socket_directory.map(|directory| (directory.into(), AccessFs::RemoveFile.into())));
+    rules
+}
+
+/// A file may be replaced, be made later, or be a link, so the rule is on the nearest directory above
+/// it that exists, and on that above its target.
+fn directories_of(file: &Path) -> impl Iterator<Item = PathBuf> {
+    let paths = [std::path::absolute(file), file.canonicalize()].into_iter().flatten();
+    paths.filter_map(|path| path.ancestors().skip(1).find(|above| above.is_dir()).map(Path::to_owned))
+}
+
+fn enforce(rules: &[(File, BitFlags<AccessFs>)]) -> Result<RulesetStatus, RulesetError> {
+    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(HANDLED))?.create()?;
+    for (directory, access) in rules {
+        ruleset = ruleset.add_rule(PathBeneath::new(directory, *access))?;
+    }
+    Ok(ruleset.restrict_self()?.ruleset)
+}

@@ -1,0 +1,148 @@
+//! The log: one line of `key=value` fields for each thing that happens.
+
+use std::fmt::{Display, Write as _};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, SystemTime};
+
+use crate::model::{Error, LogLevel, Result};
+
+pub type Field<'a> = (&'static str, &'a dyn Display);
+
+#[derive(Debug)]
+enum Sink {
+    Stderr,
+    /// Standard error again, but the journal adds the time and reads a priority.
+    Journal,
+    File(File),
+}
+
+static SINK: OnceLock<Sink> = OnceLock::new();
+static LEVEL: AtomicU8 = AtomicU8::new(LogLevel::Info as u8);
+
+pub fn open(path: Option<&Path>) -> Result<()> {
+    let sink = match path {
+        Some(path) => Sink::File(
+            (File::options().append(true).create(true).mode(0o640).open(path))
+                .map_err(|cause| Error::io(format_args!("cannot open the log {}", path.display()), cause))?,
+        ),
+        None if stderr_is_journal() => Sink::Journal,
+        None => Sink::Stderr,
+    };
+    SINK.get_or_init(|| sink);
+    Ok(())
+}
+
+fn stderr_is_journal() -> bool {
+    let stream = nix::sys::stat::fstat(io::stderr()).map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
+}
+
+pub fn set_level(level: LogLevel) {
+    LEVEL.store(level as u8, Ordering::Relaxed);
+}
+
+pub fn write(level: LogLevel, event: &str, fields: &[Field<'_>]) {
+    if let Some(sink) = SINK.get().filter(|_| level as u8 <= LEVEL.load(Ordering::Relaxed)) {
+        sink.write(level, event, fields);
+    }
+}
+
+pub fn warn(event: &str, message: &dyn Display) {
+    write(LogLevel::Warning, event, &[("message", message)]);
+}
+
+/// Goes to standard error too, where whoever started the daemon looks.
+pub fn fatal(message: &dyn Display) {
+    let sink = SINK.get_or_init(|| Sink::Stderr);
+    sink.write(LogLevel::Error, "fatal", &[("message", message)]);
+    if matches!(sink, Sink::File(_)) {
+        Sink::Stderr.write(LogLevel::Error, "fatal", &[("message", message)]);
+    }
+}
+
+impl Sink {
+    fn write(&self, level: LogLevel, event: &str, fields: &[Field<'_>]) {
+        let mut line = String::with_capacity(256);
+        match (self, level) {
+            (Sink::Journal, LogLevel::Error) => line.push_str("<3>"),
+            (Sink::Journal, LogLevel::Warning) => line.push_str("<4>"),
+            (Sink::Journal, LogLevel::Info) => line.push_str("<6>"),
+            (Sink::Journal, LogLevel::Debug) => line.push_str("<7>"),
+            _ => push_time(&mut line, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
+        }
+        push_record(&mut line, level, event, fields);
+        // A log that cannot be written must not stop the work, and there is nowhere to report it.
+        let _ = match self {
+            Sink::File(file) => { file }.write_all(line.as_bytes()),
+            _ => io::stderr().write_all(line.as_bytes()),
+        };
+    }
+}
+
+fn push_record(line: &mut String, level: LogLevel, event: &str, fields: &[Field<'_>]) {
+    let _ = write!(line, "level={level} event={event}");
+    for (key, value) in fields {
+        let _ = write!(line, " {key}=");
+        let start = line.len();
+        let _ = write!(line, "{value}");
+        let is_plain = |byte: u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'=' | b'\\');
+        if line.len() == start || !line[start..].bytes().all(is_plain) {
+            let text = line.split_off(start);
+            let _ = write!(line, "{text:?}");
+        }
+    }
+    line.push('\n');
+}
+
+/// RFC 3339 in UTC.
+fn push_time(line: &mut String, since_epoch: Duration) {
+    let is_leap =
+        |year: u64| year.is_multiple_of(4) && (!year.is_multiple_of(100) || year.is_multiple_of(400));
+    let seconds = since_epoch.as_secs();
+    let (mut year, mut month, mut day) = (1970, 1, seconds / 86_400);
+    while let Some(rest) = day.checked_sub(365 + u64::from(is_leap(year))) {
+        (year, day) = (year + 1, rest);
+    }
+    for length in [31, 28 + u64::from(is_leap(year)), 31, 30, 31, 30, 31, 31, 30, 31, 30] {
+        let Some(rest) = day.checked_sub(length) else { break };
+        (month, day) = (month + 1, rest);
+    }
+    let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
+    let (day, milli) = (day + 1, since_epoch.subsec_millis());
+    let _ = write!(line, "time={year}-{month:02}-{day:02}T{hour:02}:{minute:02}:{second:02}.{milli:03}Z ");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_callers_text_cannot_forge_a_field_or_a_line() {
+        let mut line = String::new();
+        let fields: [Field; 3] = [("uid", &7), ("name", &""), ("message", &"a\" result=ok\n\x1b[2J")];
+        push_record(&mut line, LogLevel::Info, "change", &fields);
+        assert_eq!(
+            line,
+            "level=info event=change uid=7 name=\"\" message=\"a\\\" result=ok\\n\\u{1b}[2J\"\n"
+        );
+    }
+
+    #[test]
+    fn times_cross_leap_days_and_years() {
+        for (millis, expected) in [
+            (0, "1970-01-01T00:00:00.000Z"),
+            (1_709_251_199_007, "2024-02-29T23:59:59.007Z"),
+            (1_735_689_599_000, "2024-12-31T23:59:59.000Z"),
+            (4_107_542_400_000, "2100-03-01T00:00:00.000Z"),
+        ] {
+            let mut line = String::new();
+            push_time(&mut line, Duration::from_millis(millis));
+            assert_eq!(line, format!("time={expected} "));
+        }
+    }
+}

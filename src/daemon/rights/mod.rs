@@ -1,0 +1,91 @@
+//! Who may do what. Root may do anything; others manage their own workloads, within their totals.
+
+mod processes;
+mod rules;
+mod sight;
+mod totals;
+
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use nix::sys::socket::{getsockopt, sockopt};
+
+use self::processes::{Sources, VettedProcesses};
+pub use self::rules::roots_alone;
+use crate::api::Change;
+use crate::engine::Session;
+use crate::model::{Caller, Error, Result};
+use crate::sys::process::Process;
+
+/// Who connected, as the kernel recorded it then.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Peer {
+    pub uid: u32,
+    /// In the daemon's PID namespace, or 0 for a process outside it.
+    pub pid: i32,
+    /// Root, or the user that the daemon runs as.
+    pub trusted: bool,
+}
+
+impl Peer {
+    pub fn of(socket: &UnixStream) -> Result<Peer> {
+        let credentials = getsockopt(socket, sockopt::PeerCredentials)
+            .map_err(|errno| Error::io("cannot learn who connected", errno))?;
+        let uid = credentials.uid();
+        Ok(Peer { uid, pid: credentials.pid(), trusted: uid == 0 || uid == nix::unistd::geteuid().as_raw() })
+    }
+}
+
+/// A change and its caller, from its arrival to its reply.
+#[derive(Debug)]
+pub struct Ticket {
+    pub peer: Peer,
+    pub change: Change,
+    translated: bool,
+    held: Option<Arc<[Process]>>,
+}
+
+impl Ticket {
+    pub fn new(peer: Peer, change: Change) -> Ticket {
+        Ticket { peer, change, translated: false, held: None }
+    }
+
+    /// From here on, a process that ends is noticed, even if another takes its PID.
+    pub fn hold_processes(&mut self) -> Result<()> {
+        if self.held.is_none() {
+            let held = self.change.pids_mut().into_iter().map(|pid| Process::open(*pid));
+            self.held = Some(held.collect::<Result<_>>()?);
+        }
+        Ok(())
+    }
+}
+
+/// Runs before each try of a change, with nothing able to come between the check and the engine.
+pub fn authorize(ticket: &mut Ticket, session: &mut Session<'_>) -> Result<Caller> {
+    let peer = ticket.peer;
+    if !std::mem::replace(&mut ticket.translated, true) {
+        processes::translate(peer, ticket.change.pids_mut())?;
+    }
+    ticket.held.iter().flat_map(|held| held.iter()).try_for_each(processes::check_running)?;
+    if peer.trusted {
+        return Ok(Caller::trusted(peer.uid));
+    }
+
+    let reader = session.reader();
+    let config = reader.config();
+    let rights = config.rights_of(peer.uid);
+    let check = || reader.with_ledger(|ledger| rules::check(peer.uid, rights, &ticket.change, ledger));
+    // On v1 an ending is noticed late, and an ended workload must not count against anybody.
+    check().or_else(|_| {
+        session.sweep();
+        check()
+    })?;
+
+    ticket.hold_processes()?;
+    let Some(held) = ticket.held.clone().filter(|held| !held.is_empty()) else {
+        return Ok(Caller { uid: peer.uid, vetted: None });
+    };
+    let machine = reader.machine()?;
+    let sources = reader.with_ledger(|ledger| Sources::new(peer.uid, rights, ledger, &machine));
+    Ok(Caller { uid: peer.uid, vetted: Some(Arc::new(VettedProcesses::new(held, &sources)?)) })
+}

@@ -1,0 +1,202 @@
+//! Whether a user other than root may make a change. Pure.
+
+use super::totals;
+use crate::api::Change;
+use crate::model::*;
+
+pub fn roots_alone(what: &str) -> Error {
+    Error::denied(format!("{what} is root's alone, and no configuration key allows it; run it as root"))
+}
+
+pub fn check(uid: u32, rights: &UserRights, change: &Change, ledger: &Ledger) -> Result<()> {
+    let current = change.workload().and_then(|name| ledger.get(name)).map(AsRef::as_ref);
+    if let Some(workload) = current.filter(|workload| workload.owner != uid) {
+        let name = &workload.name;
+        return Err(match change {
+            Change::Admit(_) => {
+                Error::conflict(format!("{name} is another user's workload; choose another name"))
+            }
+            _ => Error::denied(format!(
+                "{name} belongs to another user; only its owner and root may change it, whatever the configuration"
+            )),
+        });
+    }
+    let wanted = match (change, current) {
+        (Change::Admit(request), _) => admitted(&request.workload, uid)?,
+        (Change::AddMember(request), Some(current)) => with_member(current, &request.member)?,
+        (Change::Resize(request), Some(current)) => resized(current, request)?,
+        // The engine will say that there is no such workload.
+        (Change::AddMember(_) | Change::Resize(_), None) => return Ok(()),
+        (Change::RemoveMember(_) | Change::Attach(_) | Change::Release(_), _) => return Ok(()),
+        _ => return Err(roots_alone(change.method())),
+    };
+    // The engine may yet find that `current` has ended, and then admit `wanted` in its place.
+    let before = current.filter(|_| !matches!(change, Change::Admit(_)));
+    let others = ledger.iter().filter(|other| other.owner == uid && other.name != wanted.name);
+    totals::check(uid, rights, others.map(AsRef::as_ref), before, &wanted)
+}
+
+fn check_own(member: &MemberSpec) -> Result<()> {
+    if member.cgroup.is_some() || member.unit.is_some() {
+        Err(roots_alone("adopting a cgroup"))
+    } else {
+        Ok(())
+    }
+}
+
+fn admitted(spec: &WorkloadSpec, uid: u32) -> Result<Workload> {
+    spec.members.iter().try_for_each(check_own)?;
+    if let Some(enforcement @ (Enforcement::Adopted | Enforcement::External)) = spec.enforcement {
+        return Err(roots_alone(&format!("{enforcement} enforcement")));
+    }
+    if spec.isolate {
+        return Err(roots_alone("isolating CPUs"));
+    }
+    Workload::new(spec, Id(0), uid)
+}
+
+fn with_member(current: &Workload, member: &MemberSpec) -> Result<Workload> {
+    check_own(member)?;
+    let mut wanted = current.clone();
+    wanted.members.retain(|other| other.name != member.name);
+    wanted.members.push(Member::new(member));
+    wanted.validate().map(|()| wanted)
+}
+
+fn resized(current: &Workload, request: &ResizeRequest) -> Result<Workload> {
+    let mut wanted = current.clone();
+    if let Some(patch) = &request.limits {
+        wanted.limits.get_or_insert_default().apply(patch);
+    }
+    for patch in &request.members {
+        let index = wanted.member_index(patch.name.as_ref())?;
+        wanted.members[index].resources.apply(&patch.resources);
+    }
+    wanted.validate().map(|()| wanted)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::api::Request;
+
+    const RIGHTS: &str = "[users.7]\nworkloads = 2\nexclusive-cpus = 4\nmemory = '1Gi'\nmillicores = 1500\n\
+                          hugepages.2Mi = '8Mi'\nclaims.'a.io/gpu' = 1";
+    const MIB: u64 = 1 << 20;
+
+    fn ledger() -> Ledger {
+        let mut ledger = Ledger::default();
+        for (name, owner) in [("mine", 7), ("theirs", 8)] {
+            let resources = json!({"exclusiveCpus": 2, "memory": 512 * MIB});
+            let spec = serde_json::from_value(json!({"name": name, "members": [{"resources": resources}]}));
+            ledger.insert(Arc::new(Workload::new(&spec.unwrap(), Id(1), owner).unwrap()));
+        }
+        ledger
+    }
+
+    /// The refusal, or "" if the call is allowed.
+    fn verdict(config: &str, method: &str, parameters: Value) -> String {
+        let request = Request::parse(&format!("io.cgpin.{method}"), &parameters.to_string());
+        let Request::Change(change) = request.unwrap().unwrap() else { panic!("{method} is no change") };
+        let outcome = check(7, Config::parse(config).unwrap().rights_of(7), &change, &ledger());
+        outcome.err().map(|error| format!("{}: {error}", error.kind().name())).unwrap_or_default()
+    }
+
+    #[track_caller]
+    fn expect(method: &str, parameters: Value, refusal: &str) {
+        let verdict = verdict(RIGHTS, method, parameters);
+        assert!(verdict.contains(refusal) && verdict.is_empty() == refusal.is_empty(), "{verdict:?}");
+    }
+
+    /// One shared member, inside the totals until `more` and `whole` are laid over it.
+    fn admission(more: Value, whole: Value) -> Value {
+        let mut resources = json!({"millicores": 1000, "memory": 512 * MIB});
+        resources.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        let mut workload = json!({"name": "new", "members": [{"resources": resources}]});
+        workload.as_object_mut().unwrap().extend(whole.as_object().unwrap().clone());
+        json!({ "workload": workload })
+    }
+
+    #[test]
+    fn each_total_is_reached_but_not_passed() {
+        for (more, refusal) in [
+            (json!({"exclusiveCpus": 2, "millicores": null}), ""),
+            (json!({"exclusiveCpus": 3}), "users.7.exclusive-cpus"),
+            (json!({"exclusiveCpuset": "4-6"}), "users.7.exclusive-cpus"),
+            (json!({"memory": 513 * MIB}), "users.7.memory"),
+            (json!({"memory": null}), "users.7.memory"),
+            (json!({"memorySwap": -1}), "users.7.memory"),
+            (json!({"millicores": 1500}), ""),
+            (json!({"millicores": 1501}), "users.7.millicores"),
+            (json!({"millicores": null}), "users.7.millicores"),
+            (json!({"millicores": null, "cpuQuota": 2000, "cpuPeriod": 1000}), "users.7.millicores"),
+            (json!({"hugepages": {"2Mi": 8 * MIB}, "claims": {"a.io/gpu": 1}, "cpuWeight": 100}), ""),
+            (json!({"hugepages": {"2Mi": 10 * MIB}}), "users.7.hugepages.2Mi"),
+            (json!({"hugepages": {"1Gi": 1024 * MIB}}), "users.7.hugepages.1Gi"),
+            (json!({"claims": {"a.io/gpu": 2}}), "users.7.claims.\"a.io/gpu\""),
+            (json!({"cpuWeight": 101}), "users.7.cpu-weight"),
+        ] {
+            expect("Admit", admission(more, json!({})), refusal);
+        }
+        assert!(verdict("", "Admit", admission(json!({}), json!({}))).contains("users.7.workloads"));
+    }
+
+    #[test]
+    fn what_the_whole_takes_counts_too() {
+        let unlimited = json!({"memory": null, "millicores": null});
+        expect("Admit", admission(unlimited, json!({"limits": {"memory": 64 * MIB, "millicores": 10}})), "");
+        for (whole, refusal) in [
+            (json!({"reserve": {"exclusiveCpus": 3}}), "exclusive-cpus"),
+            (json!({"reserve": {"memory": 600 * MIB, "pinMemory": true}}), "memory"),
+            (json!({"limits": {"hugepages": {"2Mi": 10 * MIB}}}), "hugepages"),
+            (json!({"overhead": {"memory": MIB}}), "memory"),
+        ] {
+            expect("Admit", admission(json!({}), whole), refusal);
+        }
+    }
+
+    #[test]
+    fn growth_is_checked_and_shrinking_is_free() {
+        let resize = |cpus: u32| json!({"name": "mine", "members": [{"resources": {"exclusiveCpus": cpus}}]});
+        expect("Resize", resize(4), "");
+        expect("Resize", resize(5), "exclusive-cpus");
+        expect("Resize", resize(0), "millicores");
+        assert_eq!(verdict("", "Resize", resize(1)), "");
+        let add = |cpus: u32| json!({"name": "mine", "member": {"name": "b", "resources": {"exclusiveCpus": cpus, "memory": MIB}}});
+        expect("AddMember", add(2), "");
+        expect("AddMember", add(3), "exclusive-cpus");
+    }
+
+    #[test]
+    fn others_workloads_and_roots_powers_are_out_of_reach() {
+        for (method, mut parameters) in [
+            ("Release", json!({})),
+            ("Resize", json!({})),
+            ("Attach", json!({"pid": 1})),
+            ("RemoveMember", json!({"member": "main"})),
+        ] {
+            for (name, refusal) in [("mine", ""), ("theirs", "PermissionDenied")] {
+                parameters["name"] = name.into();
+                expect(method, parameters.clone(), refusal);
+            }
+        }
+        expect("Admit", admission(json!({}), json!({"name": "theirs"})), "Conflict");
+        expect("Bind", json!({"name": "mine", "cgroup": "/a"}), "root's alone");
+        expect(
+            "AddMember",
+            json!({"name": "mine", "member": {"name": "b", "unit": "a.service"}}),
+            "root's alone",
+        );
+        for whole in [
+            json!({"isolate": true}),
+            json!({"enforcement": "external"}),
+            json!({"members": [{"cgroup": "/a"}]}),
+        ] {
+            expect("Admit", admission(json!({}), whole), "root's alone");
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! What a caller is shown: the machine, and the caller's own workloads.
+
+use super::Peer;
+use crate::api::Reply;
+use crate::model::{Config, Error, Event, EventKind, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sight {
+    All,
+    OwnedBy(u32),
+}
+
+impl Peer {
+    pub fn sight(self, config: &Config) -> Sight {
+        if self.trusted || config.rights_of(self.uid).see_all { Sight::All } else { Sight::OwnedBy(self.uid) }
+    }
+}
+
+impl Sight {
+    pub fn of_reply(self, mut reply: Reply) -> Result<Reply> {
+        let Sight::OwnedBy(uid) = self else { return Ok(reply) };
+        match &mut reply {
+            Reply::List(list) => list.grants.retain(|grant| grant.owner == uid),
+            Reply::Grant(reply) if reply.grant.owner != uid => {
+                return Err(Error::denied(format!(
+                    "{} belongs to another user; users.{uid}.see-all = true in the configuration would show it",
+                    reply.grant.name
+                )));
+            }
+            // They are for root, who alone has workloads under external enforcement.
+            Reply::Grant(reply) => reply.updates.clear(),
+            Reply::Release(reply) => reply.updates.clear(),
+            _ => {}
+        }
+        Ok(reply)
+    }
+
+    /// Of what happens to others, a user learns only the new shared pool.
+    pub fn of_event(self, event: &Event) -> Option<Event> {
+        let owner = event.grant.as_ref().map(|grant| grant.owner);
+        if self == Sight::All || owner.map(Sight::OwnedBy) == Some(self) {
+            return Some(event.clone());
+        }
+        let reconfigured = event.kind == EventKind::Reconfigured;
+        (reconfigured || event.shared_cpus.is_some()).then(|| Event {
+            kind: if reconfigured { event.kind } else { EventKind::Changed },
+            name: None,
+            grant: None,
+            shared_cpus: event.shared_cpus.clone(),
+            message: None,
+        })
+    }
+}

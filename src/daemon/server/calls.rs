@@ -1,0 +1,113 @@
+//! From a message to its reply or its job.
+
+use serde::Deserialize;
+use serde_json::json;
+
+use super::Server;
+use super::jobs::{Job, Pending};
+use super::link::Link;
+use super::watchers::Watcher;
+use crate::api::wire::{self, Call};
+use crate::api::{INTERFACE, Request};
+use crate::daemon::{log, rights};
+use crate::model::{Error, LogLevel, Quoted};
+
+const SERVICE: &str = "org.varlink.service";
+
+/// The names and types are fixed by the Varlink specification.
+const SERVICE_INTERFACE: &str = "\
+# What every Varlink service says about itself.
+interface org.varlink.service
+
+method GetInfo() -> (vendor: string, product: string, version: string, url: string, interfaces: []string)
+
+method GetInterfaceDescription(interface: string) -> (description: string)
+
+error InterfaceNotFound (interface: string)
+
+error MethodNotFound (method: string)
+
+error MethodNotImplemented (method: string)
+
+error InvalidParameter (parameter: string)
+
+error PermissionDenied ()
+
+error ExpectedMore ()
+";
+
+impl Server {
+    pub(super) fn handle(&self, mut link: Link, message: &[u8]) {
+        link.oneway = false;
+        let call = match Call::parse(message) {
+            Ok(call) => call,
+            Err(error) => return self.reply(link, wire::encode_error(&error)),
+        };
+        link.oneway = call.oneway == Some(true);
+        let peer = link.peer;
+        let fields: [log::Field; 3] =
+            [("method", &Quoted(&call.method)), ("uid", &peer.uid), ("pid", &peer.pid)];
+        log::write(LogLevel::Debug, "call", &fields);
+        let reply = match Request::parse(&call.method, call.parameters()) {
+            _ if call.upgrade == Some(true) => wire::encode_error(&Error::unsupported(
+                "no method upgrades the connection; leave out upgrade",
+            )),
+            None => introspect(&call),
+            Some(Err(error)) => wire::encode_parse_error(&error),
+            Some(Ok(Request::Query(query))) => {
+                let answer = self.view.answer(&query);
+                wire::encode_result(&answer.and_then(|reply| peer.sight(&self.view.config()).of_reply(reply)))
+            }
+            Some(Ok(Request::Change(change))) => match change.wait() {
+                Ok(wait) => return self.submit(Job::Change(Pending::new(link, change, wait))),
+                Err(error) => wire::encode_error(&error),
+            },
+            Some(Ok(Request::Reload(_))) if peer.trusted => return self.submit(Job::Reload(Some(link))),
+            Some(Ok(Request::Reload(_))) => wire::encode_error(&rights::roots_alone("reloading")),
+            Some(Ok(Request::Watch(_))) if call.more == Some(true) && !link.oneway => {
+                return self.submit(Job::Snapshot(Watcher::new(link)));
+            }
+            Some(Ok(Request::Watch(_))) => wire::encode_service_error("ExpectedMore", &json!({})),
+        };
+        self.reply(link, reply);
+    }
+}
+
+/// Answers `org.varlink.service`, and any method that nobody has.
+fn introspect(call: &Call<'_>) -> Vec<u8> {
+    #[derive(Deserialize)]
+    struct Named {
+        interface: String,
+    }
+    // Only so much of the caller's text comes back.
+    let shown = |name: &str| name.chars().take(255).collect::<String>();
+    let no_interface =
+        |name| wire::encode_service_error("InterfaceNotFound", &json!({ "interface": shown(name) }));
+    match call.method.rsplit_once('.') {
+        Some((SERVICE, "GetInfo")) => {
+            let info = json!({
+                "vendor": "cgpin",
+                "product": "cgpind",
+                "version": env!("CARGO_PKG_VERSION"),
+                "url": env!("CARGO_PKG_REPOSITORY"),
+                "interfaces": [SERVICE, "io.cgpin"],
+            });
+            wire::encode_reply(&info, false)
+        }
+        Some((SERVICE, "GetInterfaceDescription")) => {
+            let named = wire::parse_parameters(call.parameters()).map(|Named { interface }| interface);
+            match named.as_deref() {
+                Ok(SERVICE) => wire::encode_reply(&json!({ "description": SERVICE_INTERFACE }), false),
+                Ok("io.cgpin") => wire::encode_reply(&json!({ "description": INTERFACE }), false),
+                Ok(other) => no_interface(other),
+                Err(_) => {
+                    wire::encode_service_error("InvalidParameter", &json!({ "parameter": "interface" }))
+                }
+            }
+        }
+        None | Some((SERVICE | "io.cgpin", _)) => {
+            wire::encode_service_error("MethodNotFound", &json!({ "method": shown(&call.method) }))
+        }
+        Some((other, _)) => no_interface(other),
+    }
+}

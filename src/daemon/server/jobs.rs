@@ -1,0 +1,234 @@
+//! The work that needs the engine, in the order of its arrival.
+
+use std::sync::MutexGuard;
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::EpollFlags;
+
+use super::link::Link;
+use super::watchers::Watcher;
+use super::{Backend, Hub, Server, WAKE};
+use crate::api::{Change, Empty, Reply, waited_in_vain, wire};
+use crate::daemon::log::{self, Field};
+use crate::daemon::rights::{Peer, Ticket};
+use crate::model::{Error, ErrorKind, Event, EventKind, LogLevel, Result};
+
+/// Room can also come without an event, as when another program frees hugepages.
+const RETRY_PERIOD: Duration = Duration::from_secs(1);
+/// The rest after the engine could not be tended, whose reason to wake is then still there.
+const TEND_PAUSE: Duration = Duration::from_secs(1);
+
+#[allow(clippy::large_enum_variant, reason = "most jobs are changes")]
+pub enum Job {
+    /// Collects what recovery found.
+    Start,
+    Change(Pending),
+    /// SIGHUP has no link.
+    Reload(Option<Link>),
+    /// A job, so that no event falls between the snapshot and the stream.
+    Snapshot(Watcher),
+    Tend,
+}
+
+pub struct Pending {
+    pub link: Link,
+    ticket: Ticket,
+    arrived: Instant,
+    wait: Duration,
+    /// Whether the caller has had time to give up.
+    delayed: bool,
+}
+
+impl Pending {
+    pub fn new(link: Link, change: Change, wait: Duration) -> Pending {
+        Pending {
+            ticket: Ticket::new(link.peer, change),
+            link,
+            arrived: Instant::now(),
+            wait,
+            delayed: false,
+        }
+    }
+
+    /// Nobody would learn of what it took. A release is worth running all the same.
+    fn is_orphaned(&self) -> bool {
+        let takes = matches!(self.ticket.change, Change::Admit(_) | Change::AddMember(_) | Change::Resize(_));
+        self.delayed && takes && !self.link.oneway && self.link.has_hung_up()
+    }
+}
+
+impl Hub {
+    pub(super) fn enqueue(&mut self, mut job: Job) {
+        match &mut job {
+            Job::Change(pending) => pending.delayed = self.backend.is_none(),
+            Job::Tend if self.queue.iter().any(|queued| matches!(queued, Job::Tend)) => return,
+            _ => {}
+        }
+        self.queue.push_back(job);
+    }
+
+    /// Lets the parked changes try again, ahead of all that came after them.
+    pub(super) fn unpark(&mut self) {
+        self.timers.retry = None;
+        for pending in self.parked.drain(..).rev() {
+            self.queue.push_front(Job::Change(pending));
+        }
+    }
+}
+
+impl Server {
+    pub(super) fn submit(&self, job: Job) {
+        let mut hub = self.hub();
+        hub.enqueue(job);
+        self.work(hub);
+    }
+
+    /// Empties the queue, unless the other thread is doing so.
+    pub(super) fn work<'a>(&'a self, mut hub: MutexGuard<'a, Hub>) {
+        let Some(mut backend) = hub.backend.take() else { return };
+        while let Some(job) = hub.queue.pop_front() {
+            drop(hub);
+            let tend_at = self.run_job(backend.as_mut(), job).or_else(|| backend.wake_at());
+            hub = self.hub();
+            hub.timers.tend = tend_at;
+            self.schedule(&mut hub);
+        }
+        hub.backend = Some(backend);
+    }
+
+    /// Gives a time to tend the backend that overrides its own.
+    fn run_job(&self, backend: &mut dyn Backend, job: Job) -> Option<Instant> {
+        match job {
+            Job::Start => self.spread(&backend.take_events(), true),
+            Job::Change(pending) if pending.is_orphaned() => self.abandon(pending),
+            Job::Change(pending) => self.change(backend, pending),
+            Job::Reload(link) => self.reload(backend, link),
+            Job::Snapshot(watcher) => self.send_snapshot(watcher),
+            Job::Tend => {
+                let outcome = backend.tend();
+                self.spread(&backend.take_events(), true);
+                if let Err(error) = outcome {
+                    log::write(LogLevel::Error, "tend", &[("message", &error)]);
+                    return Some(Instant::now() + TEND_PAUSE);
+                }
+                self.wake.iter().for_each(|fd| self.rearm(fd, WAKE));
+            }
+        }
+        None
+    }
+
+    fn change(&self, backend: &mut dyn Backend, mut pending: Pending) {
+        let mut outcome = backend.change(&mut pending.ticket);
+        self.spread(&backend.take_events(), false);
+        if let Err(refusal) = &outcome
+            && refusal.kind() == ErrorKind::Deferred
+            && !pending.wait.is_zero()
+        {
+            outcome = match pending.ticket.hold_processes() {
+                Ok(()) if pending.arrived.elapsed() < pending.wait => return self.park(pending),
+                Ok(()) => Err(waited_in_vain(refusal.clone(), pending.wait)),
+                Err(error) => Err(error),
+            };
+        }
+        let outcome = outcome.and_then(|reply| pending.link.peer.sight(&self.view.config()).of_reply(reply));
+        self.reply(pending.link, wire::encode_result(&outcome));
+        log_change(&pending.ticket, pending.arrived, &outcome);
+    }
+
+    fn park(&self, mut pending: Pending) {
+        pending.delayed = true;
+        let retry = (pending.arrived + pending.wait).min(Instant::now() + RETRY_PERIOD);
+        let mut hub = self.hub();
+        if self.arm(&mut pending.link, EpollFlags::empty()) {
+            hub.timers.retry = Some(hub.timers.retry.map_or(retry, |other| other.min(retry)));
+            let place = hub.parked.partition_point(|other| other.arrived <= pending.arrived);
+            hub.parked.insert(place, pending);
+        }
+    }
+
+    pub(super) fn abandon(&self, pending: Pending) {
+        self.close(pending.link);
+        log_change(&pending.ticket, pending.arrived, &Err(Error::cancelled("the caller hung up")));
+    }
+
+    fn reload(&self, backend: &mut dyn Backend, link: Option<Link>) {
+        let outcome = backend.reload();
+        self.spread(&backend.take_events(), false);
+        let peer = link.as_ref().map(|link| link.peer);
+        let mut fields: Vec<Field> = match &peer {
+            Some(Peer { uid, pid, .. }) => vec![("uid", uid), ("pid", pid)],
+            None => vec![("signal", &"SIGHUP")],
+        };
+        let result = outcome.as_ref().map_or_else(|error| error.kind().name(), |()| "ok");
+        fields.push(("result", &result));
+        fields.extend(outcome.as_ref().err().map(|error| ("message", error as _)));
+        log::write(if outcome.is_ok() { LogLevel::Info } else { LogLevel::Error }, "reload", &fields);
+        // The idle time may be shorter now.
+        self.hub().timers.idle = Some(Instant::now());
+        if let Some(link) = link {
+            self.reply(link, wire::encode_result(&outcome.map(|()| Empty {})));
+        }
+    }
+
+    /// Tells the log, the watchers and the parked changes. A call has a line of its own in the log.
+    fn spread(&self, events: &[Event], unasked: bool) {
+        use EventKind::*;
+        if events.is_empty() {
+            return;
+        }
+        events.iter().for_each(|event| log_event(event, unasked));
+        self.publish(events);
+        if events.iter().any(|event| matches!(event.kind, Changed | Released | Ended | Reconfigured)) {
+            self.hub().unpark();
+        }
+    }
+}
+
+fn log_event(event: &Event, unasked: bool) {
+    let (level, word) = match event.kind {
+        EventKind::Admitted | EventKind::Changed | EventKind::Released if !unasked => return,
+        EventKind::Admitted => (LogLevel::Info, "admitted"),
+        EventKind::Changed => (LogLevel::Info, "changed"),
+        EventKind::Released => (LogLevel::Info, "released"),
+        EventKind::Ended => (LogLevel::Info, "ended"),
+        EventKind::Reconfigured => (LogLevel::Info, "reconfigured"),
+        EventKind::Degraded => (LogLevel::Warning, "degraded"),
+        EventKind::Repaired => (LogLevel::Warning, "repaired"),
+        EventKind::Warning | EventKind::Unknown => (LogLevel::Warning, "warning"),
+    };
+    let mut fields: Vec<Field> = Vec::new();
+    fields.extend(event.name.as_ref().map(|name| ("name", name as _)));
+    fields.extend(event.shared_cpus.as_ref().map(|cpus| ("shared_cpus", cpus as _)));
+    fields.extend(event.message.as_ref().map(|message| ("message", message as _)));
+    log::write(level, word, &fields);
+}
+
+fn log_change(ticket: &Ticket, arrived: Instant, outcome: &Result<Reply>) {
+    use ErrorKind::*;
+    let (change, peer) = (&ticket.change, &ticket.peer);
+    let method = change.method().trim_start_matches("io.cgpin.");
+    let (level, result) = match outcome {
+        Ok(_) if change.is_dry_run() => (LogLevel::Debug, "dry-run"),
+        Ok(Reply::Release(reply)) if !reply.released => (LogLevel::Info, "absent"),
+        Ok(_) => (LogLevel::Info, "ok"),
+        Err(error) => match error.kind() {
+            kind @ (Kernel | State | Internal) => (LogLevel::Error, kind.name()),
+            kind @ PermissionDenied => (LogLevel::Warning, kind.name()),
+            kind => (LogLevel::Info, kind.name()),
+        },
+    };
+    let micros = arrived.elapsed().as_micros();
+    let mut fields: Vec<Field> = Vec::with_capacity(8);
+    fields.extend([("uid", &peer.uid as _), ("pid", &peer.pid as _), ("method", &method as _)]);
+    fields.extend(change.workload().map(|name| ("name", name as _)));
+    fields.extend([("result", &result as _), ("took_us", &micros as _)]);
+    match outcome {
+        Ok(Reply::Grant(reply)) => {
+            fields
+                .extend([("id", &reply.grant.id as _), ("exclusive_cpus", &reply.grant.exclusive_cpus as _)]);
+        }
+        Ok(_) => {}
+        Err(error) => fields.push(("message", error)),
+    }
+    log::write(level, "change", &fields);
+}

@@ -1,0 +1,320 @@
+//! The socket loop: two threads on one epoll, with every source armed for one shot.
+//!
+//! The thread that reads a change runs it if the engine is free, and otherwise queues it for the
+//! thread that is in the engine. So a change needs no hand-off, and one thread is always left for
+//! queries. A connection has one call in hand at a time, and belongs to whoever works on that call.
+
+mod calls;
+mod jobs;
+mod link;
+mod seats;
+#[cfg(test)]
+mod tests;
+mod timers;
+mod watchers;
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::timerfd::{ClockId, TimerFd, TimerFlags};
+
+use self::jobs::{Job, Pending};
+use self::link::{Input, Link};
+use self::seats::Seats;
+use self::timers::Timers;
+use self::watchers::Watcher;
+use super::rights::{Peer, Ticket};
+use super::triggers::{Order, Triggers};
+use super::{log, notify};
+use crate::api::{Query, Reply, wire};
+use crate::model::{Config, Error, Event, LogLevel, Result};
+
+/// The engine, as far as the server knows it. One thread uses it at a time.
+pub trait Backend: Send {
+    fn change(&mut self, ticket: &mut Ticket) -> Result<Reply>;
+    fn reload(&mut self) -> Result<()>;
+    fn tend(&mut self) -> Result<()>;
+    fn take_events(&mut self) -> Vec<Event>;
+    /// Asked for once.
+    fn wake_fd(&self) -> Option<BorrowedFd<'_>>;
+    fn wake_at(&self) -> Option<Instant>;
+}
+
+/// What can be read while the backend is busy.
+pub trait View: Send + Sync {
+    fn answer(&self, query: &Query) -> Result<Reply>;
+    fn config(&self) -> Arc<Config>;
+}
+
+pub struct Setup {
+    pub listener: UnixListener,
+    pub backend: Box<dyn Backend>,
+    pub view: Box<dyn View>,
+    pub triggers: Option<Triggers>,
+    pub max_connections: usize,
+    /// The service manager's time-out.
+    pub watchdog: Option<Duration>,
+}
+
+const STOP: u64 = 0;
+const LISTENER: u64 = 1;
+const TIMER: u64 = 2;
+const WAKE: u64 = 3;
+const TRIGGER: u64 = 4;
+const FIRST_LINK: u64 = 5;
+
+/// How long the listener rests when the daemon is out of descriptors or memory.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Server {
+    epoll: Epoll,
+    listener: UnixListener,
+    stop: EventFd,
+    timer: TimerFd,
+    wake: Option<OwnedFd>,
+    triggers: Option<Triggers>,
+    watchdog: Option<Duration>,
+    view: Box<dyn View>,
+    seats: Seats,
+    /// Never used twice, so a late event of a closed connection finds nothing.
+    next_token: AtomicU64,
+    hub: Mutex<Hub>,
+}
+
+/// What the threads share. Nothing blocks while it is locked.
+#[derive(Default)]
+struct Hub {
+    /// `None` while a thread is in it.
+    backend: Option<Box<dyn Backend>>,
+    queue: VecDeque<Job>,
+    /// Changes that wait for room, oldest first.
+    parked: Vec<Pending>,
+    /// Connections that wait for their peer.
+    resting: HashMap<u64, Link>,
+    watchers: HashMap<u64, Watcher>,
+    timers: Timers,
+    accept_failed: bool,
+}
+
+fn once(interest: EpollFlags, token: u64) -> EpollEvent {
+    EpollEvent::new(interest | EpollFlags::EPOLLONESHOT, token)
+}
+
+impl Server {
+    pub fn new(setup: Setup) -> Result<Server> {
+        Server::build(setup).map_err(|cause| Error::io("cannot set up the socket loop", cause))
+    }
+
+    fn build(setup: Setup) -> io::Result<Server> {
+        setup.listener.set_nonblocking(true)?;
+        let server = Server {
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            listener: setup.listener,
+            stop: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            timer: TimerFd::new(
+                ClockId::CLOCK_MONOTONIC,
+                TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
+            )?,
+            wake: setup.backend.wake_fd().map(|fd| fd.try_clone_to_owned()).transpose()?,
+            triggers: setup.triggers,
+            watchdog: setup.watchdog,
+            view: setup.view,
+            seats: Seats::new(setup.max_connections),
+            next_token: AtomicU64::new(FIRST_LINK),
+            hub: Mutex::new(Hub { backend: Some(setup.backend), ..Hub::default() }),
+        };
+        // Not one-shot, and never read: it must reach both threads.
+        server.epoll.add(&server.stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
+        let sources = [(server.listener.as_fd(), LISTENER), (server.timer.as_fd(), TIMER)].into_iter();
+        let wake = server.wake.iter().map(|fd| (fd.as_fd(), WAKE));
+        let triggers = server.triggers.iter().flat_map(Triggers::descriptors).map(|fd| (fd, TRIGGER));
+        for (fd, token) in sources.chain(wake).chain(triggers) {
+            server.epoll.add(fd, once(EpollFlags::EPOLLIN, token))?;
+        }
+        Ok(server)
+    }
+
+    /// Serves until `stop`, and until the changes that were read by then are answered.
+    pub fn run(&self) -> Result<()> {
+        self.hub().timers.watchdog = self.watchdog.map(|_| Instant::now());
+        self.submit(Job::Start);
+        std::thread::scope(|scope| {
+            let second = std::thread::Builder::new().spawn_scoped(scope, || self.serve());
+            let second = second.map_err(|cause| Error::io("cannot start a thread", cause))?;
+            let outcome = self.serve();
+            outcome.and(second.join().unwrap_or_else(|_| Err(Error::internal("a thread panicked"))))
+        })
+    }
+
+    pub fn stop(&self) {
+        // The counter cannot overflow.
+        let _ = self.stop.write(1);
+    }
+
+    fn hub(&self) -> MutexGuard<'_, Hub> {
+        self.hub.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn serve(&self) -> Result<()> {
+        loop {
+            // One at a time: a second event would be stuck with this thread while it is in the engine.
+            let mut events = [EpollEvent::empty()];
+            match self.epoll.wait(&mut events, EpollTimeout::NONE) {
+                Ok(0) | Err(Errno::EINTR) => continue,
+                Ok(_) => {}
+                Err(errno) => {
+                    self.stop();
+                    return Err(Error::io("cannot wait for events", errno));
+                }
+            }
+            match events[0].data() {
+                STOP => return Ok(()),
+                LISTENER => self.accept(),
+                TIMER => self.on_timer(),
+                WAKE => self.submit(Job::Tend),
+                TRIGGER => self.on_trigger(),
+                token => self.on_link(token, events[0].events()),
+            }
+        }
+    }
+
+    /// Arms one of the fixed sources again. That allocates nothing, so it fails only through a bug.
+    fn rearm(&self, fd: impl AsFd, token: u64) {
+        if let Err(errno) = self.epoll.modify(fd, &mut once(EpollFlags::EPOLLIN, token)) {
+            log::write(LogLevel::Error, "epoll", &[("message", &errno)]);
+            self.stop();
+        }
+    }
+
+    fn on_trigger(&self) {
+        let Some(triggers) = &self.triggers else { return };
+        let order = triggers.next_order();
+        triggers.descriptors().for_each(|fd| self.rearm(fd, TRIGGER));
+        match order {
+            Some(Order::Reload) => self.submit(Job::Reload(None)),
+            Some(Order::Stop { reason }) => {
+                log::write(LogLevel::Info, "stopping", &[("reason", &reason)]);
+                notify::stopping();
+                self.stop();
+            }
+            None => {}
+        }
+    }
+
+    fn accept(&self) {
+        let accepted = self.listener.accept();
+        let mut hub = self.hub();
+        match accepted {
+            Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => {
+                // The connection stays queued, and would wake the loop again at once.
+                hub.timers.accept = Some(Instant::now() + ACCEPT_PAUSE);
+                self.schedule(&mut hub);
+                let is_first = !std::mem::replace(&mut hub.accept_failed, true);
+                drop(hub);
+                if is_first {
+                    log::warn("accept", &format_args!("cannot accept a connection, and will retry: {cause}"));
+                }
+            }
+            accepted => {
+                hub.accept_failed = false;
+                drop(hub);
+                self.rearm(&self.listener, LISTENER);
+                if let Some(link) = accepted.ok().and_then(|(socket, _)| self.seat(socket)) {
+                    self.advance(link);
+                }
+            }
+        }
+    }
+
+    fn seat(&self, mut socket: UnixStream) -> Option<Link> {
+        let per_user = self.view.config().limits.connections_per_user;
+        match Peer::of(&socket).and_then(|peer| Ok((peer, self.seats.take(peer, per_user)?))) {
+            Ok((peer, seat)) => {
+                Some(Link::new(self.next_token.fetch_add(1, Ordering::Relaxed), socket, peer, seat))
+            }
+            Err(refusal) => {
+                log::write(LogLevel::Debug, "turned-away", &[("message", &refusal)]);
+                // A new socket has room for it, and a peer that has left needs no reason.
+                let _ = socket.write(&wire::encode_error(&refusal));
+                None
+            }
+        }
+    }
+
+    fn on_link(&self, token: u64, ready: EpollFlags) {
+        let mut hub = self.hub();
+        if let Some(link) = hub.resting.remove(&token) {
+            drop(hub);
+            self.advance(link);
+        } else if let Some(watcher) = hub.watchers.remove(&token) {
+            self.on_watcher(hub, watcher, ready);
+        } else if let Some(place) = hub.parked.iter().position(|pending| pending.link.token == token) {
+            // A parked link is armed for nothing but a hang-up.
+            let pending = hub.parked.remove(place);
+            drop(hub);
+            self.abandon(pending);
+        }
+    }
+
+    /// Takes one step: sends what is left of a reply, or else handles one call.
+    fn advance(&self, mut link: Link) {
+        if link.backlog() > 0 {
+            return self.flush_and_rest(link);
+        }
+        match link.read() {
+            Input::Call(message) => self.handle(link, &message),
+            Input::Incomplete => self.flush_and_rest(link),
+            Input::Broken(error) => {
+                (link.closing, link.oneway) = (true, false);
+                self.reply(link, wire::encode_error(&error));
+            }
+            Input::Closed => self.close(link),
+        }
+    }
+
+    fn reply(&self, mut link: Link, message: Vec<u8>) {
+        if !link.oneway {
+            link.queue(message);
+        }
+        link.idle_since = Instant::now();
+        self.flush_and_rest(link);
+    }
+
+    fn flush_and_rest(&self, mut link: Link) {
+        if !link.flush() || (link.closing && link.backlog() == 0) {
+            return self.close(link);
+        }
+        // Armed under the lock, so that the other thread cannot see the event before the link is back.
+        let mut hub = self.hub();
+        let interest = link.interest();
+        if self.arm(&mut link, interest) {
+            if hub.timers.idle.is_none() {
+                hub.timers.idle = Some(link.idle_since + self.idle_time());
+                self.schedule(&mut hub);
+            }
+            hub.resting.insert(link.token, link);
+        }
+    }
+
+    /// False if epoll has no room for the link, which must then be dropped.
+    fn arm(&self, link: &mut Link, interest: EpollFlags) -> bool {
+        let mut event = once(interest, link.token);
+        match std::mem::replace(&mut link.registered, true) {
+            true => self.epoll.modify(&*link, &mut event).is_ok(),
+            false => self.epoll.add(&*link, event).is_ok(),
+        }
+    }
+
+    fn close(&self, link: Link) {
+        drop(link);
+        self.schedule(&mut self.hub());
+    }
+}

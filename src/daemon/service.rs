@@ -1,0 +1,87 @@
+//! The real engine behind the server.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::notify;
+use super::rights::{self, Ticket};
+use super::server::{Backend, View};
+use super::settings::{Remarks, Settings};
+use crate::api::{Query, Reply};
+use crate::engine::{Engine, Reader};
+use crate::model::{Config, Confinement, Event, EventKind, Result};
+
+#[derive(Debug)]
+pub struct Service {
+    engine: Engine,
+    reader: Reader,
+    settings: Settings,
+}
+
+#[derive(Debug)]
+pub struct ServiceView {
+    reader: Reader,
+    remarks: Remarks,
+    confinement: Confinement,
+}
+
+impl Service {
+    pub fn new(engine: Engine, settings: Settings, confinement: Confinement) -> (Service, ServiceView) {
+        let reader = engine.reader();
+        let view = ServiceView { reader: reader.clone(), remarks: settings.remarks(), confinement };
+        (Service { engine, reader, settings }, view)
+    }
+}
+
+impl Backend for Service {
+    fn change(&mut self, ticket: &mut Ticket) -> Result<Reply> {
+        let mut session = self.engine.session(None)?;
+        let caller = rights::authorize(ticket, &mut session)?;
+        ticket.change.apply(&mut session, &caller)
+    }
+
+    fn reload(&mut self) -> Result<()> {
+        notify::reloading();
+        let outcome = self.settings.reload(&mut self.engine);
+        notify::ready();
+        outcome
+    }
+
+    fn tend(&mut self) -> Result<()> {
+        self.settings.tend(&self.reader);
+        self.engine.session(None).map(|mut session| session.tend())
+    }
+
+    fn take_events(&mut self) -> Vec<Event> {
+        let events = self.engine.take_events();
+        if events.iter().any(|event| event.kind == EventKind::Degraded) {
+            self.settings.restart_trial();
+        }
+        events
+    }
+
+    fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.engine.wake_fd()
+    }
+
+    fn wake_at(&self) -> Option<Instant> {
+        self.engine.wake_at().into_iter().chain(self.settings.trial_ends()).min()
+    }
+}
+
+impl View for ServiceView {
+    fn answer(&self, query: &Query) -> Result<Reply> {
+        let mut reply = query.answer(&self.reader)?;
+        if let Reply::Health(health) = &mut reply {
+            health.served = true;
+            health.confinement = Some(self.confinement.clone());
+            self.remarks.add_to(health);
+        }
+        Ok(reply)
+    }
+
+    fn config(&self) -> Arc<Config> {
+        self.reader.config()
+    }
+}
