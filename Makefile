@@ -1,4 +1,4 @@
-# make        builds target/release/cgpin and cgpind
+# make        builds target/release/cgpin, cgpind and the C library; `make install` installs them
 # make run    runs a pinned, quota-limited command and shows what the kernel enforces
 # make test   installs what is missing and runs every test; the host's cgroups are not touched
 # make lint   checks formatting and runs the linters

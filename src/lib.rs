@@ -14,6 +14,7 @@ mod cli;
 #[cfg(feature = "daemon")]
 mod daemon;
 mod engine;
+mod ffi;
 mod host;
 mod model;
 mod placement;

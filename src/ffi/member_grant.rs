@@ -1,0 +1,176 @@
+//! What one member holds.
+
+use std::ffi::{CString, c_char, c_int};
+use std::mem::MaybeUninit;
+use std::os::fd::IntoRawFd;
+
+use super::boundary::{Text, attempt, c_pointer, c_string, required};
+use super::error::{cgpin_code, cgpin_error};
+use super::idset::cgpin_idset;
+use super::words::{Numbered, cgpin_role, limit_number};
+use crate::cgroup::Hierarchies;
+use crate::model::{Limit, MemberGrant, PageSize, Role, Values};
+
+/// What a member's cgroup holds or, under external enforcement, must be given.
+///
+/// Ownership: borrowed from a cgpin_grant. Threads: any. Fork: plain memory.
+pub struct cgpin_member_grant {
+    name: CString,
+    role: Role,
+    cpus: cgpin_idset,
+    mems: cgpin_idset,
+    exclusive_cpus: cgpin_idset,
+    pinned_mems: cgpin_idset,
+    values: Values,
+    binding_id: Option<CString>,
+    cgroup: Option<CString>,
+    unit: Option<CString>,
+    started: bool,
+}
+
+impl From<&MemberGrant> for cgpin_member_grant {
+    fn from(member: &MemberGrant) -> Self {
+        cgpin_member_grant {
+            name: c_string(member.name.as_str()),
+            role: member.role,
+            cpus: (&member.values.cpus).into(),
+            mems: (&member.values.mems).into(),
+            exclusive_cpus: (&member.exclusive_cpus).into(),
+            pinned_mems: (&member.pinned_mems).into(),
+            values: member.values.clone(),
+            binding_id: member.binding_id.map(|id| c_string(id.to_string())),
+            cgroup: member.cgroup.as_ref().map(|cgroup| c_string(cgroup.as_str())),
+            unit: member.unit.as_ref().map(c_string),
+            started: member.started,
+        }
+    }
+}
+
+fn value(member: Option<&cgpin_member_grant>, field: impl FnOnce(&Values) -> Option<Limit>) -> i64 {
+    limit_number(member.and_then(|member| field(&member.values)))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_name(member: Option<&cgpin_member_grant>) -> *const c_char {
+    c_pointer(member.map(|member| &member.name))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_role(member: Option<&cgpin_member_grant>) -> cgpin_role {
+    member.map_or(0, |member| member.role.number())
+}
+
+/// The CPUs that the member runs on, exclusive or shared.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_cpus(member: Option<&cgpin_member_grant>) -> Option<&cgpin_idset> {
+    Some(&member?.cpus)
+}
+
+/// The nodes that it takes memory from.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_mems(member: Option<&cgpin_member_grant>) -> Option<&cgpin_idset> {
+    Some(&member?.mems)
+}
+
+/// Empty on the shared pool.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_exclusive_cpus(
+    member: Option<&cgpin_member_grant>,
+) -> Option<&cgpin_idset> {
+    Some(&member?.exclusive_cpus)
+}
+
+/// Empty if memory is not pinned.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_pinned_mems(
+    member: Option<&cgpin_member_grant>,
+) -> Option<&cgpin_idset> {
+    Some(&member?.pinned_mems)
+}
+
+/// Microseconds for each period, CGPIN_UNLIMITED or CGPIN_UNSET.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_cpu_quota(member: Option<&cgpin_member_grant>) -> i64 {
+    value(member, |values| values.cpu_quota)
+}
+
+/// Microseconds, or CGPIN_UNSET.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_cpu_period(member: Option<&cgpin_member_grant>) -> i64 {
+    value(member, |values| values.cpu_period.map(Limit::At))
+}
+
+/// Microseconds, or CGPIN_UNSET.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_cpu_burst(member: Option<&cgpin_member_grant>) -> i64 {
+    value(member, |values| values.cpu_burst.map(Limit::At))
+}
+
+/// On the scale of cgroup v2, or CGPIN_UNSET.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_cpu_weight(member: Option<&cgpin_member_grant>) -> i64 {
+    value(member, |values| values.cpu_weight.map(Limit::At))
+}
+
+/// On the scale of cgroup v1, or CGPIN_UNSET.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_cpu_shares(member: Option<&cgpin_member_grant>) -> i64 {
+    value(member, |values| values.cpu_shares.map(Limit::At))
+}
+
+/// Bytes, CGPIN_UNLIMITED or CGPIN_UNSET.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_memory(member: Option<&cgpin_member_grant>) -> i64 {
+    value(member, |values| values.memory)
+}
+
+/// Bytes of memory and swap together, CGPIN_UNLIMITED or CGPIN_UNSET.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_memory_swap(member: Option<&cgpin_member_grant>) -> i64 {
+    value(member, |values| values.memory_swap)
+}
+
+/// Bytes in pages of this size, CGPIN_UNLIMITED or CGPIN_UNSET.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_hugepages(member: Option<&cgpin_member_grant>, page_size: u64) -> i64 {
+    value(member, |values| values.hugepages.get(&PageSize::from_bytes(page_size).ok()?).copied())
+}
+
+/// 16 hex digits that tell this binding to a cgroup from any other, or NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_binding_id(member: Option<&cgpin_member_grant>) -> *const c_char {
+    c_pointer(member.and_then(|member| member.binding_id.as_ref()))
+}
+
+/// The member's cgroup as /proc/PID/cgroup names it, or NULL until it is bound.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_cgroup(member: Option<&cgpin_member_grant>) -> *const c_char {
+    c_pointer(member.and_then(|member| member.cgroup.as_ref()))
+}
+
+/// The systemd unit that owns the cgroup, or NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_unit(member: Option<&cgpin_member_grant>) -> *const c_char {
+    c_pointer(member.and_then(|member| member.unit.as_ref()))
+}
+
+/// Whether a task has been seen in the member's cgroup.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_started(member: Option<&cgpin_member_grant>) -> bool {
+    member.is_some_and(|member| member.started)
+}
+
+/// Opens a cgroup, such as that of cgpin_member_grant_cgroup(), for clone3() with CLONE_INTO_CGROUP.
+/// The caller closes the descriptor, which is close-on-exec. CGPIN_ERR_UNSUPPORTED on cgroup v1.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_cgroup_open(
+    cgroup: Text<'_>,
+    fd: Option<&mut MaybeUninit<c_int>>,
+    error: Option<&mut MaybeUninit<Box<cgpin_error>>>,
+) -> cgpin_code {
+    attempt(error, || {
+        let (cgroup, fd) = (cgroup.parse("the cgroup")?, required(fd, "the pointer for the descriptor")?);
+        fd.write(Hierarchies::discover()?.open_for_clone(&cgroup)?.into_raw_fd());
+        Ok(())
+    })
+}
