@@ -4,6 +4,8 @@
 
 mod bounds;
 mod client;
+#[cfg(test)]
+mod client_tests;
 mod config_file;
 mod connection;
 mod embedded;

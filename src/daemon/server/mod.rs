@@ -7,6 +7,8 @@
 mod calls;
 mod jobs;
 mod link;
+#[cfg(test)]
+mod mock;
 mod seats;
 #[cfg(test)]
 mod tests;

@@ -1,1 +1,261 @@
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::thread;
+use std::time::{Duration, Instant};
 
+use nix::poll::{PollFd, PollFlags, poll};
+use serde_json::{Value, json};
+
+use super::mock::*;
+use crate::api::{Bounds, Cancel, INTERFACE, Watch, WatchItem};
+use crate::model::limits::MAX_REQUEST_BYTES;
+use crate::model::{ErrorKind, EventKind};
+
+const LIST: &str = r#"{"method":"io.cgpin.List"}"#;
+const LONG_MS: u64 = 600_000;
+
+#[test]
+fn replies_and_errors_reach_the_typed_client() {
+    let running = Running::start();
+    let client = running.client();
+    let grant = client.admit(&admission("a", 0), patient()).unwrap().grant;
+    assert_eq!(client.list(patient()).unwrap(), [grant]);
+    let missing = client.get(&"b".parse().unwrap(), patient()).unwrap_err();
+    assert_eq!((missing.kind(), missing.message()), (ErrorKind::NotFound, "no b"));
+    assert_eq!(client.reload(patient()).unwrap_err().message(), "a bad file");
+    assert_eq!(client.call_json("Release", r#"{"name":"a"}"#, patient()).unwrap(), r#"{"released":true}"#);
+    let kind = |method, parameters| client.call_json(method, parameters, patient()).unwrap_err().kind();
+    assert_eq!(kind("Frobnicate", "{}"), ErrorKind::Unsupported);
+    assert_eq!(kind("Get", r#"{"nmae":"a"}"#), ErrorKind::InvalidInput);
+    assert_eq!(kind("Watch", "{}"), ErrorKind::InvalidInput);
+    let too_long = client.admit(&admission("a", u64::MAX), patient()).unwrap_err();
+    assert_eq!(too_long.kind(), ErrorKind::LimitExceeded);
+}
+
+#[test]
+fn the_service_describes_itself() {
+    let running = Running::start();
+    let mut raw = running.raw();
+    let info = raw.ask(r#"{"method":"org.varlink.service.GetInfo"}"#);
+    assert_eq!(info["parameters"]["interfaces"], json!(["org.varlink.service", "io.cgpin"]));
+    let mut describe = |interface: &str| {
+        let method = "org.varlink.service.GetInterfaceDescription";
+        raw.ask(&json!({"method": method, "parameters": {"interface": interface}}).to_string())
+    };
+    assert_eq!(describe("io.cgpin")["parameters"]["description"], INTERFACE);
+    assert_eq!(describe("io.other")["error"], "org.varlink.service.InterfaceNotFound");
+}
+
+#[test]
+fn a_bad_call_is_refused_by_name_and_the_connection_goes_on() {
+    let running = Running::start();
+    let mut raw = running.raw();
+    let admit = |parameters: &str| format!(r#"{{"method":"io.cgpin.Admit","parameters":{parameters}}}"#);
+    let deep = format!(r#"{{"a":{}{}}}"#, "[".repeat(100_000), "]".repeat(100_000));
+    let wide = format!(r#"{{"workload":{{"name":"a","members":[{}{{}}]}}}}"#, "{},".repeat(20_000));
+    for (message, error, cause) in [
+        (String::new(), "io.cgpin.InvalidInput", "not a Varlink call"),
+        ("{\"method\":".into(), "io.cgpin.InvalidInput", "NUL"),
+        (r#"{"method":"io.cgpin.List","memory":1}"#.into(), "io.cgpin.InvalidInput", "memory"),
+        (admit(r#"{"workload":{"name":"a","lmits":{}}}"#), "io.cgpin.InvalidInput", "workload.lmits"),
+        (admit(r#"{"workload":{"name":"../x"}}"#), "io.cgpin.InvalidInput", "../x"),
+        (admit(&format!(r#"{{"dryRun":"{}"}}"#, "x".repeat(9999))), "io.cgpin.InvalidInput", "xx..."),
+        (admit(r#"[{"name":"a"}]"#), "io.cgpin.InvalidInput", "object"),
+        (admit(&deep), "io.cgpin.LimitExceeded", "nested at most 32"),
+        (admit(&wide), "io.cgpin.LimitExceeded", "at most 16384"),
+        (r#"{"method":"io.cgpin.List","upgrade":true}"#.into(), "io.cgpin.Unsupported", "upgrade"),
+        (r#"{"method":"io.cgpin.Nope"}"#.into(), "org.varlink.service.MethodNotFound", "io.cgpin.Nope"),
+        (r#"{"method":"io.cgpin.Watch"}"#.into(), "org.varlink.service.ExpectedMore", "{}"),
+    ] {
+        let reply = raw.ask(&message);
+        assert!(reply["error"] == error && reply["parameters"].to_string().contains(cause), "{reply}");
+    }
+    assert!(running.names().is_empty());
+    raw.ask(&admit(r#"{"workload":{"name":"a","labels":{"[[{":"\"{"},"members":null},"dryRun":null}"#));
+    assert_eq!(running.names(), ["a"]);
+}
+
+#[test]
+fn a_message_may_reach_the_size_limit_but_not_pass_it() {
+    let running = Running::start();
+    let mut raw = running.raw();
+    let padded = format!("{LIST}{}", " ".repeat(MAX_REQUEST_BYTES - LIST.len()));
+    assert_eq!(raw.ask(&padded)["parameters"]["grants"], json!([]));
+    raw.send(padded + " ");
+    assert_eq!(raw.receive()["error"], "io.cgpin.LimitExceeded");
+    assert_eq!(raw.receive(), Value::Null);
+}
+
+#[test]
+fn pipelined_calls_are_answered_in_order_even_after_a_half_close() {
+    let running = Running::start();
+    let mut raw = running.raw();
+    let admit = r#"{"method":"io.cgpin.Admit","oneway":true,"parameters":{"workload":{"name":"a"}}}"#;
+    raw.send(format!("{LIST}\0{admit}\0{LIST}\0{{"));
+    raw.0.get_ref().shutdown(Shutdown::Write).unwrap();
+    assert_eq!(raw.receive()["parameters"]["grants"], json!([]));
+    assert_eq!(raw.receive()["parameters"]["grants"][0]["name"], "a");
+    assert!(raw.receive()["parameters"]["message"].as_str().unwrap().contains("cut short"));
+    assert_eq!(raw.receive(), Value::Null);
+}
+
+#[test]
+fn queries_are_answered_while_changes_queue_behind_a_slow_one() {
+    let running = Running::start();
+    let mut slow = running.block();
+    let (mut waiting, mut impatient) = (running.raw(), running.raw());
+    waiting.send_call("Admit", json!({"workload": {"name": "waiting"}}));
+    impatient.send_call("Admit", json!({"workload": {"name": "impatient"}}));
+    wait_until(|| running.server.hub().queue.len() == 2);
+    impatient.0.get_ref().shutdown(Shutdown::Both).unwrap();
+    let client = running.client();
+    assert_eq!((client.list(patient()), client.health(patient()).is_ok()), (Ok(Vec::new()), true));
+
+    // What was read before the stop is still answered.
+    running.server.stop();
+    running.finish();
+    assert_eq!(slow.receive()["parameters"]["grant"]["name"], "slow");
+    assert_eq!(waiting.receive()["parameters"]["grant"]["name"], "waiting");
+    wait_until(|| running.server.hub().backend.is_some());
+    assert_eq!(running.names(), ["slow", "waiting"]);
+}
+
+#[test]
+fn waiting_changes_get_room_oldest_first_unless_their_caller_has_gone() {
+    let running = Running::start();
+    let client = running.client();
+    client.admit(&admission("big0", 0), patient()).unwrap();
+    let late = client.admit(&admission("big9", 20), patient()).unwrap_err();
+    assert_eq!(
+        (late.kind(), late.message()),
+        (ErrorKind::Deferred, "the machine is full; no room came within 20ms")
+    );
+
+    let parked = |count| wait_until(|| running.server.hub().parked.len() == count);
+    let cancel = Cancel::new().unwrap();
+    thread::scope(|scope| {
+        let bounds = Bounds { cancel: Some(&cancel), ..patient() };
+        let wait = |name: &'static str, bounds| {
+            let client = &client;
+            scope.spawn(move || client.admit(&admission(name, LONG_MS), bounds))
+        };
+        let cancelled = wait("big1", bounds);
+        parked(1);
+        let first = wait("big2", patient());
+        parked(2);
+        let second = wait("big3", patient());
+        parked(3);
+        cancel.cancel();
+        assert_eq!(cancelled.join().unwrap().unwrap_err().kind(), ErrorKind::Cancelled);
+        parked(2);
+        client.release(&release("big0"), patient()).unwrap();
+        // The very next change already sees it, so it did not take the periodic retry.
+        assert!(client.release(&release("big2"), patient()).unwrap().released);
+        first.join().unwrap().unwrap();
+        second.join().unwrap().unwrap();
+    });
+    assert_eq!(running.names(), ["big3"]);
+}
+
+#[test]
+fn the_backend_is_tended_when_its_descriptor_or_its_time_says_so() {
+    let running = Running::start();
+    for count in 1..=2 {
+        running.shared.wake.write(1).unwrap();
+        wait_until(|| running.shared.books().tended == count);
+    }
+    running.shared.books().wake_at = Some(Instant::now() + Duration::from_millis(20));
+    running.client().release(&release("a"), patient()).unwrap();
+    wait_until(|| running.shared.books().tended == 3);
+    wait_until(|| running.server.timer.get().unwrap().is_none());
+}
+
+fn is_readable(watch: &Watch) -> bool {
+    poll(&mut [PollFd::new(watch.as_fd(), PollFlags::POLLIN)], 0u8).unwrap() == 1
+}
+
+#[test]
+fn a_watch_is_readable_exactly_while_it_has_items() {
+    let running = Running::start();
+    let client = running.client();
+    let grant = client.admit(&admission("a", 0), patient()).unwrap().grant;
+    let mut watch = client.watch(patient()).unwrap();
+    client.admit(&admission("b", 0), patient()).unwrap();
+    client.release(&release("a"), patient()).unwrap();
+
+    let WatchItem::Snapshot { sequence: 0, snapshot } = watch.next(patient()).unwrap() else { panic!() };
+    assert_eq!((snapshot.grants, snapshot.shared_cpus.to_string()), (vec![grant], "0-3".into()));
+    for expected in [(1, EventKind::Admitted), (2, EventKind::Released)] {
+        assert!(is_readable(&watch));
+        let Some(WatchItem::Event { sequence, event }) = watch.try_next().unwrap() else { panic!() };
+        assert_eq!((sequence, event.kind), expected);
+    }
+    assert!(!is_readable(&watch) && watch.try_next().unwrap().is_none());
+    drop(running);
+    assert_eq!(watch.next(patient()).unwrap_err().kind(), ErrorKind::Unavailable);
+}
+
+#[test]
+fn a_slow_watcher_overflows_and_starts_anew_while_a_quick_one_misses_nothing() {
+    const CHANGES: u64 = 40;
+    let running = Running::start();
+    let client = running.client();
+    let (mut slow, mut quick) = (client.watch(patient()).unwrap(), client.watch(patient()).unwrap());
+    let mut request = admission("a", 0);
+    request.workload.labels.insert("ballast".into(), "x".repeat(32 << 10));
+    assert!(matches!(quick.next(patient()), Ok(WatchItem::Snapshot { .. })));
+    for expected in 1..=CHANGES {
+        client.admit(&request, patient()).unwrap();
+        assert!(
+            matches!(quick.next(patient()), Ok(WatchItem::Event { sequence, .. }) if sequence == expected)
+        );
+    }
+
+    assert!(matches!(slow.next(patient()), Ok(WatchItem::Snapshot { sequence: 0, .. })));
+    let mut last = 0;
+    loop {
+        match slow.next(patient()).unwrap() {
+            WatchItem::Event { sequence, .. } if sequence == last + 1 => last = sequence,
+            item => break assert_eq!(item, WatchItem::Overflow { sequence: last }),
+        }
+    }
+    let WatchItem::Snapshot { sequence: CHANGES, snapshot } = slow.next(patient()).unwrap() else { panic!() };
+    assert!(last < CHANGES && snapshot.grants.len() == 1);
+    client.release(&release("a"), patient()).unwrap();
+    assert!(matches!(slow.next(patient()), Ok(WatchItem::Event { sequence, .. }) if sequence == CHANGES + 1));
+    drop((slow, quick));
+    wait_until(|| running.server.hub().watchers.is_empty());
+}
+
+#[test]
+fn callers_that_stall_or_never_read_starve_nobody_and_are_dropped() {
+    let running = Running::with("limits.idle-seconds = 1", 64);
+    let client = running.client();
+    let mut watch = client.watch(patient()).unwrap();
+    let mut stalled = running.raw();
+    stalled.send("{");
+    thread::scope(|scope| {
+        for _ in 0..3 {
+            let mut deaf = running.raw();
+            scope.spawn(move || while deaf.0.get_mut().write_all(format!("{LIST}\0").as_bytes()).is_ok() {});
+        }
+        client.admit(&admission("a", 0), patient()).unwrap();
+    });
+    assert_eq!(stalled.receive(), Value::Null);
+    wait_until(|| running.server.hub().resting.is_empty());
+    // The client connects again without a word, and a watcher is never idle.
+    assert!(client.release(&release("a"), patient()).unwrap().released);
+    (0..3).for_each(|_| drop(watch.next(patient()).unwrap()));
+}
+
+#[test]
+fn a_connection_past_the_limit_is_told_so() {
+    let running = Running::with("", 1);
+    let mut first = running.raw();
+    first.ask(LIST);
+    let client = running.client();
+    assert_eq!(client.list(patient()).unwrap_err().kind(), ErrorKind::LimitExceeded);
+    drop(first);
+    wait_until(|| client.list(patient()).is_ok());
+}
