@@ -4,43 +4,58 @@
 //! error, `fail-from` every later one too (so the undo fails), `kill` ends the process there, and
 //! `stall` waits there for as long as the file named by `CGPIN_FAULT_FILE` exists, having made it.
 
-use std::fmt::Debug;
-
-use crate::model::Result;
+#[cfg(all(feature = "internals", debug_assertions))]
+pub use armed::{inject, point};
 
 #[cfg(not(all(feature = "internals", debug_assertions)))]
-pub fn point(_place: impl Debug) -> Result<()> {
+pub fn point(_place: impl std::fmt::Debug) -> crate::model::Result<()> {
     Ok(())
 }
 
 #[cfg(all(feature = "internals", debug_assertions))]
-pub fn point(place: impl Debug) -> Result<()> {
-    use std::sync::atomic::{AtomicU32, Ordering};
+mod armed {
+    use std::fmt::Debug;
+    use std::sync::{Mutex, PoisonError};
 
     use nix::sys::signal::{Signal, kill};
 
-    static PASSED: AtomicU32 = AtomicU32::new(0);
+    use crate::model::{Error, Result};
 
-    let Ok(fault) = std::env::var("CGPIN_FAULT") else { return Ok(()) };
-    let Some((kind, Ok(at))) = fault.split_once(':').map(|(kind, at)| (kind, at.parse::<u32>())) else {
-        return Ok(());
-    };
-    let this = PASSED.fetch_add(1, Ordering::Relaxed) + 1;
-    match kind {
-        "kill" if this == at => {
-            let _ = kill(nix::unistd::getpid(), Signal::SIGKILL);
-            std::process::exit(137)
-        }
-        "stall" if this == at => {
-            let file = std::path::PathBuf::from(std::env::var_os("CGPIN_FAULT_FILE").unwrap_or_default());
-            let _ = std::fs::write(&file, "");
-            while file.exists() {
-                std::thread::sleep(std::time::Duration::from_millis(20));
+    /// The fault, and how many points have been passed since it was set.
+    static FAULT: Mutex<Option<(String, u32)>> = Mutex::new(None);
+
+    /// Stands in for `CGPIN_FAULT` in this process, and starts the count anew.
+    pub fn inject(fault: &str) {
+        *FAULT.lock().unwrap_or_else(PoisonError::into_inner) = Some((fault.to_owned(), 0));
+    }
+
+    /// Counts a point, and gives the kind of fault that strikes it.
+    fn strike() -> Option<String> {
+        let mut fault = FAULT.lock().unwrap_or_else(PoisonError::into_inner);
+        let (fault, passed) =
+            fault.get_or_insert_with(|| (std::env::var("CGPIN_FAULT").unwrap_or_default(), 0));
+        let (kind, at) = fault.split_once(':')?;
+        let at: u32 = at.parse().ok()?;
+        *passed += 1;
+        (*passed == at || (*passed > at && kind == "fail-from")).then(|| kind.to_owned())
+    }
+
+    pub fn point(place: impl Debug) -> Result<()> {
+        match strike().as_deref() {
+            Some("kill") => {
+                let _ = kill(nix::unistd::getpid(), Signal::SIGKILL);
+                std::process::exit(137)
             }
-            Ok(())
+            Some("stall") => {
+                let file = std::path::PathBuf::from(std::env::var_os("CGPIN_FAULT_FILE").unwrap_or_default());
+                let _ = std::fs::write(&file, "");
+                while file.exists() {
+                    std::thread::sleep(std::time::Duration::from_millis(20));
+                }
+                Ok(())
+            }
+            Some("fail" | "fail-from") => Err(Error::kernel(format!("injected fault at {place:?}"))),
+            _ => Ok(()),
         }
-        "fail" if this == at => Err(crate::model::Error::kernel(format!("injected fault at {place:?}"))),
-        "fail-from" if this >= at => Err(crate::model::Error::kernel(format!("injected fault at {place:?}"))),
-        _ => Ok(()),
     }
 }
