@@ -8,10 +8,12 @@
 pub mod audit;
 pub mod cgroups;
 pub mod guest;
+pub mod line;
 pub mod probe;
 pub mod process;
 pub mod rig;
 pub mod view;
+pub mod writes;
 
 use std::collections::BTreeSet;
 use std::io::Write;

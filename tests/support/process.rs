@@ -11,16 +11,21 @@ use super::wait_for;
 /// A child that is killed and reaped when dropped.
 pub struct Process {
     child: Child,
-    output: BufReader<ChildStdout>,
+    output: Option<BufReader<ChildStdout>>,
 }
 
 impl Process {
     /// Starts `command` with pipes for its standard input and output.
     #[track_caller]
     pub fn spawn(command: &mut Command) -> Self {
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut child = spawned.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-        let output = BufReader::new(child.stdout.take().unwrap());
+        Self::spawn_as_is(command.stdin(Stdio::piped()).stdout(Stdio::piped()))
+    }
+
+    /// Starts `command` with the streams that it has been given.
+    #[track_caller]
+    pub fn spawn_as_is(command: &mut Command) -> Self {
+        let mut child = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        let output = child.stdout.take().map(BufReader::new);
         Self { child, output }
     }
 
@@ -48,7 +53,7 @@ impl Process {
     #[track_caller]
     pub fn read_line(&mut self) -> String {
         let mut line = String::new();
-        if self.output.read_line(&mut line).unwrap() == 0 {
+        if self.output.as_mut().unwrap().read_line(&mut line).unwrap() == 0 {
             panic!("process {} printed no line, and ended with {}", self.pid(), self.wait());
         }
         line.trim_end().to_owned()
