@@ -9,11 +9,13 @@ use std::time::Duration;
 
 use clap::{Args, FromArgMatches};
 
+use super::global::PATIENCE;
 use super::import::{Manifest, parse_duration};
+use crate::api::Bounds;
 use crate::model::{
-    Alignment, CoreKind, CpuOption, CpuSet, Error, ErrorKind, Id, Limit, MemberSpec, Name, NodeOrder,
-    NodeSet, PageSize, PodRules, Policy, Quoted, Resources, Result, Scope, Workload, WorkloadSpec,
-    parse_millicores, parse_size,
+    Alignment, CgroupPath, CoreKind, CpuOption, CpuSet, Error, ErrorKind, Id, Limit, MemberSpec, Name,
+    NodeOrder, NodeSet, PageSize, PodRules, Policy, Quoted, Resources, Result, Role, Scope, Workload,
+    WorkloadSpec, parse_millicores, parse_size,
 };
 
 #[derive(Args)]
@@ -205,6 +207,54 @@ impl WaitFlag {
     pub fn milliseconds(&self) -> u64 {
         self.wait.map_or(0, |wait| u64::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX))
     }
+
+    pub fn patience(&self) -> Bounds<'static> {
+        Bounds::within(PATIENCE.saturating_add(self.wait.unwrap_or_default()))
+    }
+}
+
+#[derive(Args)]
+pub struct MemberFlags {
+    /// Adopt this cgroup, named as in /proc/PID/cgroup, instead of making one
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<CgroupPath>,
+    /// Adopt the cgroup of this systemd unit
+    #[arg(long, conflicts_with = "cgroup")]
+    unit: Option<String>,
+    /// Move this process in, in the same step
+    #[arg(long, value_parser = pid_parser())]
+    pid: Option<i32>,
+}
+
+impl MemberFlags {
+    pub fn member(&self, name: Name, role: Role, resources: Resources) -> MemberSpec {
+        let (cgroup, unit) = (self.cgroup.clone(), self.unit.clone());
+        MemberSpec { cgroup, unit, pid: self.pid, ..MemberSpec::new(name, role, resources) }
+    }
+}
+
+#[derive(Args)]
+pub struct IdFlag {
+    /// Fail if the name has passed to a grant with another id
+    #[arg(long)]
+    pub id: Option<Id>,
+}
+
+#[derive(Args)]
+pub struct EndingFlags {
+    /// Kill the tasks that are left in cgpin's own cgroups, instead of refusing
+    #[arg(long)]
+    pub kill: bool,
+    /// Do nothing if the name has passed to a grant with another id
+    #[arg(long)]
+    pub id: Option<Id>,
+    /// Do nothing unless a member still has this binding
+    #[arg(long, value_name = "ID")]
+    pub binding_id: Option<Id>,
+}
+
+pub fn pid_parser() -> clap::builder::RangedI64ValueParser<i32> {
+    clap::value_parser!(i32).range(1..)
 }
 
 /// `NAME` or `NAME/MEMBER`.
@@ -212,6 +262,15 @@ impl WaitFlag {
 pub struct Target {
     pub name: Name,
     pub member: Option<Name>,
+}
+
+impl Target {
+    pub fn with_member(self) -> Result<(Name, Name)> {
+        let member = self
+            .member
+            .ok_or_else(|| Error::invalid(format!("name the member too: {}/MEMBER", self.name)))?;
+        Ok((self.name, member))
+    }
 }
 
 impl FromStr for Target {
@@ -278,7 +337,7 @@ fn parse_claim(text: &str) -> Result<(String, u32)> {
 }
 
 /// `KEY=VALUE`, or `KEY` for an empty value.
-fn parse_label(text: &str) -> Result<(String, String)> {
+pub fn parse_label(text: &str) -> Result<(String, String)> {
     let (key, value) = text.split_once('=').unwrap_or((text, ""));
     Ok((key.to_owned(), value.to_owned()))
 }

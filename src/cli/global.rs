@@ -1,9 +1,17 @@
 //! The flags of every command, and what they lead to.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use crate::api::load_config;
-use crate::model::{Config, Result, paths};
+use crate::api::{Bounds, Client, Locations, load_config};
+use crate::model::{Config, Error, Result, paths};
+
+/// How long a call may take. Migrating a large workload's pages takes a while.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn patience() -> Bounds<'static> {
+    Bounds::within(PATIENCE)
+}
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options of every command", next_display_order = 900)]
@@ -24,6 +32,29 @@ pub struct Global {
 
 impl Global {
     pub const FLAGS_WITH_VALUES: [&str; 3] = ["--socket", "--state", "--config"];
+
+    /// The daemon if there is one, and else the embedded engine.
+    pub fn client(&self) -> Result<Client> {
+        self.client_within(patience())
+    }
+
+    pub fn client_within(&self, bounds: Bounds<'_>) -> Result<Client> {
+        let (socket, state, config) = (self.socket.clone(), self.state.clone(), self.config.clone());
+        Client::choose(&Locations { socket, state, config }, bounds)
+    }
+
+    /// The daemon, and never the embedded engine.
+    pub fn daemon(&self, bounds: Bounds<'_>) -> Result<Client> {
+        let socket = self.socket.clone().or_else(|| crate::state::owning_socket(self.state_path()));
+        if let (None, Some(state)) = (&socket, &self.state) {
+            return Err(Error::unavailable(format!("no daemon owns {}; start cgpind", state.display())));
+        }
+        Client::connect(socket.as_deref(), bounds)
+    }
+
+    pub fn state_path(&self) -> &Path {
+        self.state.as_deref().unwrap_or(Path::new(paths::STATE))
+    }
 
     pub fn config_path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(paths::CONFIG))

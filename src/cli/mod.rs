@@ -2,14 +2,28 @@
 
 mod flags;
 mod global;
+mod grant;
 mod import;
 mod output;
 mod table;
 
+mod add_member;
+mod admit;
+mod attach;
+mod bind;
 mod config;
+mod get;
+mod health;
+mod list;
+mod release;
+mod reload;
+mod remove_member;
+mod resize;
+mod run;
 mod simulate;
 mod state;
 mod topology;
+mod watch;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -35,7 +49,33 @@ macro_rules! commands {
 }
 
 commands! {
-    /// Show the machine's CPUs, NUMA nodes and memory
+    /// Run a command with the given resources, and release them when it ends
+    Run => run,
+    /// Grant resources to a workload, from flags or from a file
+    Admit => admit,
+    /// Move a running process into a workload
+    Attach => attach,
+    /// Change a workload's resources in place
+    Resize => resize,
+    /// Give a workload's resources back
+    Release => release,
+    /// Add a member to a workload
+    AddMember => add_member,
+    /// Take a member out of a workload
+    RemoveMember => remove_member,
+    /// Tie a member to a cgroup that somebody else made
+    Bind => bind,
+    /// List the workloads
+    List => list,
+    /// Show one workload
+    Get => get,
+    /// Print every change as it happens
+    Watch => watch,
+    /// Check that the kernel holds what was granted
+    Health => health,
+    /// Put a changed configuration file in force
+    Reload => reload,
+    /// Draw the machine's CPUs, NUMA nodes and memory, and who holds them
     Topology => topology,
     /// Work out what would fit, without privilege and without changing anything
     Simulate => simulate,

@@ -4,7 +4,6 @@ use std::fmt::{self, Display};
 
 use crate::model::Printable;
 
-#[derive(Default)]
 pub struct Table {
     rows: Vec<Vec<String>>,
 }
@@ -14,13 +13,19 @@ impl Table {
         Table { rows: vec![headings.iter().map(ToString::to_string).collect()] }
     }
 
-    /// An empty cell is shown as `-`, so that every row splits into the same fields.
     pub fn row(&mut self, cells: &[&dyn Display]) {
-        let shown = |cell: &&dyn Display| match cell.to_string() {
+        self.push(cells);
+    }
+
+    /// An empty or missing cell is shown as `-`, so that every row splits into the same fields.
+    pub fn push(&mut self, cells: impl IntoIterator<Item = impl Display>) {
+        let columns = self.rows.first().map_or(0, Vec::len);
+        let cells = cells.into_iter().map(|cell| cell.to_string()).chain(std::iter::repeat(String::new()));
+        let shown = |cell: String| match cell {
             text if text.is_empty() => "-".to_owned(),
             text => Printable(&text).to_string(),
         };
-        self.rows.push(cells.iter().map(shown).collect());
+        self.rows.push(cells.take(columns).map(shown).collect());
     }
 }
 
@@ -59,7 +64,7 @@ mod tests {
     #[test]
     fn cells_line_up_and_stay_text() {
         let mut table = Table::new(&["A", "B", "C"]);
-        table.row(&[&"long", &"", &"\x1b[2J"]);
+        table.push(["long", "", "\x1b[2J"]);
         assert_eq!(table.to_string(), "A     B  C\nlong  -  \\u{1b}[2J\n");
     }
 }

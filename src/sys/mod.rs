@@ -2,6 +2,8 @@
 
 #[cfg(feature = "daemon")]
 pub mod activation;
+#[cfg(feature = "cli")]
+pub mod child;
 pub mod file;
 pub mod process;
 pub mod random;

@@ -80,19 +80,20 @@ impl Simulation {
             match outcome {
                 Outcome::Admitted { name, members, .. } => {
                     for Member { name: member, placement, .. } in members {
-                        table.row(&[name, &"fits", member, &placement.cpus, &placement.mems]);
+                        let (cpus, mems) = (placement.cpus.to_string(), placement.mems.to_string());
+                        table.push([name.as_str(), "fits", member.as_str(), &cpus, &mems]);
                     }
                     if members.is_empty() {
-                        table.row(&[name, &"fits", &"", &"", &""]);
+                        table.push([name.as_str(), "fits"]);
                     }
                 }
                 Outcome::Refused { name, error } => {
-                    table.row(&[name, &error.kind().name(), &"", &"", &""]);
+                    table.push([name, error.kind().name()]);
                     if last_reason.replace(error) != Some(error) {
                         reasons += &format!("{}: {}\n", Printable(name), Printable(error.message()));
                     }
                 }
-                Outcome::Released { name, .. } => table.row(&[name, &"released", &"", &"", &""]),
+                Outcome::Released { name, .. } => table.push([name.as_str(), "released"]),
             }
         }
         format!("{table}\n{reasons}Shared pool: {}", self.shared())

@@ -1,16 +1,22 @@
 //! `cgpin topology`
 
+mod picture;
 mod source;
 
+use std::env;
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use serde::Serialize;
 
+use self::picture::Occupancy;
 pub use self::source::{MachineFlags, tidy_machine};
-use super::table::{Table, joined};
+use super::table::joined;
 use super::{Global, output};
+use crate::api::Bounds;
 use crate::cgroup::Hierarchies;
-use crate::model::{Bytes, CgroupReport, CpuSet, Machine, Result};
+use crate::model::{CgroupReport, ErrorKind, Machine, Printable, Result};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -27,23 +33,47 @@ struct Topology<'a> {
     #[serde(flatten)]
     machine: &'a Machine,
     #[serde(skip_serializing_if = "Option::is_none")]
-    cgroups: Option<CgroupReport>,
+    cgroups: Option<&'a CgroupReport>,
 }
 
 impl Args {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
         let machine = self.machine.read()?;
-        let cgroups = self.machine.is_this_machine().then(Hierarchies::discover).and_then(Result::ok);
-        let topology = Topology { machine: &machine, cgroups: cgroups.map(|cgroups| cgroups.report()) };
-        output::show(global, &topology, || {
-            let mut table = Table::new(&["NODE", "CPUS", "MEMORY", "HUGEPAGES"]);
-            for node in &machine.nodes {
-                let cpus: CpuSet =
-                    machine.cpus.iter().filter(|cpu| cpu.node == node.id).map(|cpu| cpu.id).collect();
-                let pools = node.hugepages.iter().map(|(size, pages)| format!("{pages}x{size}"));
-                table.row(&[&node.id, &cpus, &Bytes(node.memory_bytes), &joined(pools, ",")]);
+        let is_here = self.machine.is_this_machine();
+        let cgroups = is_here.then(|| Hierarchies::discover().map(|hierarchies| hierarchies.report()));
+        let report = cgroups.as_ref().and_then(|cgroups| cgroups.as_ref().ok());
+        output::show(global, &Topology { machine: &machine, cgroups: report }, || {
+            let occupancy = is_here.then(|| occupancy(global));
+            let known = occupancy.as_ref().and_then(|occupancy| occupancy.as_ref().ok()?.as_ref());
+            let mut text = picture::draw(&machine, known, wants_colour());
+            match &cgroups {
+                Some(Ok(CgroupReport { mode, controllers })) => {
+                    text += &format!("Cgroups: {mode}, with {}\n", joined(controllers.keys(), ", "));
+                }
+                Some(Err(error)) => text += &format!("Cgroups: {}\n", Printable(error.message())),
+                None => {}
             }
-            table.to_string()
+            if let Some(Err(error)) = occupancy {
+                output::remark(error.context("the owners are not shown"));
+            }
+            text
         })
     }
+}
+
+/// `None` where cgpin has never run. Opening the engine there would make a state file and cgroups.
+fn occupancy(global: &Global) -> Result<Option<Occupancy>> {
+    let bounds = Bounds::within(Duration::from_secs(5));
+    let client = match global.daemon(bounds) {
+        Ok(client) => client,
+        Err(_) if global.state_path().exists() => global.client_within(bounds)?,
+        Err(error) if error.kind() == ErrorKind::Unavailable && global.socket.is_none() => return Ok(None),
+        Err(error) => return Err(error),
+    };
+    Ok(Some(Occupancy { grants: client.list(bounds)?, report: client.machine(bounds)? }))
+}
+
+fn wants_colour() -> bool {
+    let is_set = |name: &str| env::var_os(name).is_some_and(|value| !value.is_empty());
+    io::stdout().is_terminal() && !is_set("NO_COLOR") && env::var("TERM").is_ok_and(|term| term != "dumb")
 }

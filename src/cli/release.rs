@@ -1,0 +1,31 @@
+//! `cgpin release`
+
+use std::process::ExitCode;
+
+use super::flags::EndingFlags;
+use super::global::patience;
+use super::{Global, grant};
+use crate::model::{Name, ReleaseRequest, Result};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Releasing a workload that is not there is no failure.
+
+Examples:
+  cgpin release db
+  cgpin release db --kill")]
+pub struct Args {
+    /// The workload
+    name: Name,
+    #[command(flatten)]
+    ending: EndingFlags,
+}
+
+impl Args {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let EndingFlags { kill, id, binding_id } = self.ending;
+        let request = ReleaseRequest { name: self.name, id, binding_id, kill };
+        let reply = global.client()?.release(&request, patience())?;
+        grant::show_release(global, &reply, (&request.name, None), id.or(binding_id).is_some())
+    }
+}

@@ -1,0 +1,36 @@
+//! `cgpin remove-member`
+
+use std::process::ExitCode;
+
+use super::flags::{EndingFlags, Target};
+use super::global::patience;
+use super::{Global, grant};
+use crate::model::{RemoveMemberRequest, Result};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  cgpin remove-member vm/log
+  cgpin remove-member vm/log --kill")]
+pub struct Args {
+    /// The workload and the member to take out
+    #[arg(value_name = "NAME/MEMBER")]
+    target: Target,
+    #[command(flatten)]
+    ending: EndingFlags,
+}
+
+impl Args {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let (name, member) = self.target.with_member()?;
+        let EndingFlags { kill, id, binding_id } = self.ending;
+        let request = RemoveMemberRequest { name, id, member, binding_id, kill };
+        let reply = global.client()?.remove_member(&request, patience())?;
+        grant::show_release(
+            global,
+            &reply,
+            (&request.name, Some(&request.member)),
+            id.or(binding_id).is_some(),
+        )
+    }
+}

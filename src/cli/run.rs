@@ -1,0 +1,120 @@
+//! `cgpin run`
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, ExitCode, ExitStatus};
+
+use super::flags::{ResourceFlags, WaitFlag, WorkloadFlags};
+use super::global::patience;
+use super::{Global, RUN_FAILED, output};
+use crate::model::{
+    AdmitRequest, Error, ErrorKind, Grant, Id, MemberSpec, Name, Quoted, ReleaseRequest, Result, Role,
+    WorkloadSpec,
+};
+use crate::sys::child::{HeldChild, die_by};
+use crate::sys::random;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+The command finds its place in CGPIN_CPUS, CGPIN_MEMS and CGPIN_NAME. cgpin exits as the command
+does, with 126 or 127 if it cannot be run or found, and with 125 for any failure of its own.
+
+Examples:
+  cgpin run --exclusive-cpus 4 --memory 1Gi --hugepages 2Mi=64Mi -- ./server
+  cgpin run --name build --cpus 1.5 -- make -j8
+  cgpin run --exclusive-cpus 2 --cpu-option full-pcpus-only --wait 5m -- ./benchmark")]
+pub struct Args {
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+    /// The workload's name [default: run- and a random suffix]
+    #[arg(long)]
+    name: Option<Name>,
+    /// Kill the processes that the command leaves behind. Otherwise they keep the grant until they end
+    #[arg(long)]
+    kill: bool,
+    #[command(flatten)]
+    wait: WaitFlag,
+    #[command(flatten)]
+    resources: ResourceFlags,
+    #[command(flatten)]
+    workload: WorkloadFlags,
+}
+
+impl Args {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let status = self.supervise(global).map_err(|error| output::report(&error, global.json));
+        let Ok(status) = status else { return Ok(RUN_FAILED.into()) };
+        // A shell ends its script on ^C only if its child died of the signal.
+        let signalled = status.signal().inspect(|signal| die_by(*signal)).map(|signal| 128 + signal);
+        Ok(signalled.or(status.code()).and_then(|code| u8::try_from(code).ok()).unwrap_or(RUN_FAILED).into())
+    }
+
+    fn supervise(&self, global: &Global) -> Result<ExitStatus> {
+        let name = match &self.name {
+            Some(name) => name.clone(),
+            None => Name::generated("run", random::id()?),
+        };
+        let member = MemberSpec::new(Name::main(), Role::App, self.resources.resources()?);
+        let spec = self.workload.workload(name, vec![member])?;
+        // The child comes first: it inherits nothing of the engine, and the grant is tied to a process
+        // from its first moment, so that a cgpin killed at any point leaks nothing.
+        let child = self.fork(global)?;
+        let grant = match self.admit(global, spec, child.pid()) {
+            Ok(grant) => grant,
+            Err(error) => {
+                child.abandon();
+                return Err(error);
+            }
+        };
+        let values = grant.members.first().map(|member| member.values.clone()).unwrap_or_default();
+        let status = child.run(&[
+            ("CGPIN_CPUS", values.cpus.to_string()),
+            ("CGPIN_MEMS", values.mems.to_string()),
+            ("CGPIN_NAME", grant.name.to_string()),
+        ]);
+        if let Err(error) = self.release(global, &grant.name, grant.id) {
+            output::report(&error, global.json);
+        }
+        status.map_err(|cause| Error::io("cannot wait for the command", cause))
+    }
+
+    fn fork(&self, global: &Global) -> Result<HeldChild> {
+        let (program, arguments) =
+            self.command.split_first().ok_or_else(|| Error::invalid("name a command"))?;
+        let mut command = Command::new(program);
+        command.args(arguments);
+        let failed = |cause: io::Error| {
+            let action = format!("cannot run {}", Quoted(&program.to_string_lossy()));
+            let (error, status) = match cause.kind() {
+                io::ErrorKind::NotFound => (Error::not_found(format!("{action}: {cause}")), 127),
+                _ => (Error::io(action, cause), 126),
+            };
+            output::report(&error, global.json);
+            status
+        };
+        HeldChild::fork(command, failed).map_err(|cause| Error::io("cannot fork", cause))
+    }
+
+    fn admit(&self, global: &Global, mut workload: WorkloadSpec, pid: i32) -> Result<Grant> {
+        workload.auto_release = true;
+        workload.members.iter_mut().for_each(|member| member.pid = Some(pid));
+        let request =
+            AdmitRequest { workload, token: None, dry_run: false, wait_ms: self.wait.milliseconds() };
+        Ok(global.client()?.admit(&request, self.wait.patience())?.grant)
+    }
+
+    fn release(&self, global: &Global, name: &Name, id: Id) -> Result<()> {
+        let request = ReleaseRequest { name: name.clone(), id: Some(id), binding_id: None, kill: self.kill };
+        // A new client, because a daemon may have come or gone while the command ran.
+        match global.client().and_then(|client| client.release(&request, patience())) {
+            Ok(_) => Ok(()),
+            Err(error) if error.kind() == ErrorKind::Busy && !self.kill => Err(Error::busy(format!(
+                "the command left processes behind, which keep {name} until they end; \
+                 to end them now, use: cgpin release --kill {name}"
+            ))),
+            Err(error) => Err(error.context(format_args!("cannot release {name}"))),
+        }
+    }
+}
