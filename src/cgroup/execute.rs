@@ -157,7 +157,9 @@ impl<'a> Writer<'a> {
         self.wrote = wrote;
         let place = || hierarchies.describe(step.mount, &step.path, &file);
         match read_back {
-            Ok(held) if knob.parse(&held).is_some_and(|held| is_verified(step, &held, value)) => Ok(()),
+            Ok(held) if knob.parse(&held).is_some_and(|held| held.enforces(value, step.is_flexible)) => {
+                Ok(())
+            }
             Ok(held) => {
                 let error = Error::kernel(format!(
                     "wrote {} to {}, but the kernel enforces {}",
@@ -208,9 +210,4 @@ impl<'a> Writer<'a> {
         };
         Err(Error::new(ErrorKind::Kernel, failed).note(rule))
     }
-}
-
-/// Whether `held`, read from the kernel, enforces `wanted`.
-pub(super) fn is_verified(step: &Step, held: &Value, wanted: &Value) -> bool {
-    held.satisfies(wanted) || (step.is_flexible && held.overlap(wanted).as_ref() == Some(held))
 }

@@ -108,6 +108,15 @@ impl Hierarchies {
         self.mount(mount).map_or_else(CgroupPath::root, |mount| mount.top.clone())
     }
 
+    /// Takes `/sys/fs/cgroup/a`, as people know it from the file system, to mean `/a`.
+    pub fn without_mount_point(&self, cgroup: &CgroupPath) -> CgroupPath {
+        let within = |mount: &Mount| {
+            let rest = Path::new(cgroup.as_str()).strip_prefix(&mount.point).ok()?;
+            mount.top.child(rest.to_str()?).as_str().parse().ok()
+        };
+        self.open.iter().flatten().find_map(within).unwrap_or_else(|| cgroup.clone())
+    }
+
     /// The visible cgroups from the top down to `cgroup`.
     pub(super) fn lineage(&self, mount: MountId, cgroup: &CgroupPath) -> Vec<CgroupPath> {
         let top = self.top(mount);

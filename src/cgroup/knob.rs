@@ -92,6 +92,11 @@ impl Value {
         }
     }
 
+    /// Whether `self`, an effective value, is what `wanted` asks for. A flexible set may be a part of it.
+    pub fn enforces(&self, wanted: &Value, is_flexible: bool) -> bool {
+        self.satisfies(wanted) || (is_flexible && self.overlap(wanted).as_ref() == Some(self))
+    }
+
     /// Whether `self` allows anything that `other` does not.
     pub fn exceeds(&self, other: &Value) -> bool {
         match (self, other) {

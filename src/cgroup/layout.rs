@@ -86,7 +86,7 @@ impl Layout {
     }
 
     pub(super) fn pool_or_refuge(&self, pool: &CpuSet) -> CpuSet {
-        if pool.is_empty() { self.refuge.clone() } else { pool.clone() }
+        [pool, &self.refuge].into_iter().find(|cpus| !cpus.is_empty()).unwrap_or(&self.online).clone()
     }
 
     /// The top of the tree and the group. `grouped_shares` is the summed weight in the group.

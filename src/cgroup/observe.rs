@@ -72,6 +72,20 @@ impl Hierarchies {
     }
 }
 
+/// Fails if tasks do not get the CPUs and nodes that a cgroup's own files name.
+pub fn check_effective(hierarchies: &Hierarchies, node: &super::Node) -> Result<()> {
+    let version = hierarchies.version();
+    for (knob, wanted) in node.settings.iter() {
+        let Some(file) = knob.effective_file(version) else { continue };
+        let Some(text) = hierarchies.read(Controller::Cpuset, &node.path, file)? else { continue };
+        if !knob.parse(&text).is_some_and(|held| held.enforces(wanted, node.is_flexible)) {
+            let place = hierarchies.describe(Controller::Cpuset, &node.path, file);
+            return Err(Error::kernel(format!("{place} is {text:?} instead of {:?}", wanted.text(version))));
+        }
+    }
+    Ok(())
+}
+
 fn read_unknown(hierarchies: &Hierarchies, change: &mut Change) -> Result<()> {
     let (mounts, version) = (hierarchies.mounts(), hierarchies.version());
     let unknown: Vec<_> =

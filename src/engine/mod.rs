@@ -1,10 +1,46 @@
 //! The one transaction, with recovery and repair.
+//!
+//! Every call turns into a [`revision::Revision`] of the books, which `transaction` makes true in the
+//! kernel or not at all. Recovery, repair and hotplug have no good state to go back to: `repair` takes
+//! the same plan as far as it goes.
+
+mod admit;
+mod binding;
+mod context;
+mod drift;
+mod endings;
+mod hardware;
+mod health;
+mod journal;
+mod members;
+mod own_tree;
+mod reader;
+mod rebuild;
+mod recovery;
+mod release;
+mod repair;
+mod resize;
+mod revision;
+mod supply;
+mod tend;
+mod transaction;
+mod view;
+mod watches;
+mod world;
 
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
-use crate::model::*;
+use self::context::Context;
+use self::journal::{Changes, Journal};
+pub use self::reader::Reader;
+use self::tend::Vigil;
+use self::world::{Shared, World};
+use crate::cgroup::Hierarchies;
+use crate::host::{Host, Presence};
+use crate::model::{Config, Event, EventKind, Name, Result, Update};
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -18,11 +54,18 @@ pub struct Options {
 
 /// Makes changes, one at a time.
 #[derive(Debug)]
-pub struct Engine {}
-
-/// Answers queries from the last recorded state, on any thread, while a change is under way.
-#[derive(Debug, Clone)]
-pub struct Reader {}
+pub struct Engine {
+    shared: Arc<Shared>,
+    journal: Journal,
+    presence: Presence,
+    /// Whether the top of the tree is known to hold what the books say, even with no workload in it.
+    is_tree_current: bool,
+    /// Only a daemon watches between calls.
+    vigil: Option<Vigil>,
+    events: Vec<Event>,
+    /// For the reply of the call under way.
+    updates: Vec<Update>,
+}
 
 /// The engine with the state locked and caught up.
 #[derive(Debug)]
@@ -30,32 +73,65 @@ pub struct Session<'a> {
     engine: &'a mut Engine,
 }
 
-fn todo<T>() -> Result<T> {
-    Err(Error::internal("not built yet"))
-}
-
 impl Engine {
-    /// Recovers. A configuration that does not suit the machine is `InvalidInput`.
-    pub fn open(_options: Options) -> Result<Engine> {
-        todo()
+    /// Recovers. A new configuration that does not suit the machine is `InvalidInput`.
+    pub fn open(options: Options) -> Result<Engine> {
+        let (host, hierarchies) = (Host::new(Path::new("/")), Hierarchies::discover()?);
+        let presence = host.presence()?;
+        let mut journal = Journal::open(&options.state, options.socket.as_deref(), host.boot_id()?)?;
+        let mut changes = journal.lock(options.deadline)?;
+        let context = match changes
+            .context
+            .take()
+            .and_then(|record| Context::load(record, &hierarchies, &journal).ok())
+        {
+            Some(context) => context,
+            None => {
+                changes.is_incomplete = true;
+                Context::first(options.config.clone(), &host, &presence, &hierarchies, &journal)?
+            }
+        };
+        let mut engine = Engine {
+            shared: Arc::new(Shared::new(host, hierarchies, World::new(context))),
+            journal,
+            presence,
+            is_tree_current: false,
+            vigil: options.socket.is_some().then(Vigil::new).transpose()?,
+            events: Vec::new(),
+            updates: Vec::new(),
+        };
+        Session { engine: &mut engine }.start(changes, options.config)?;
+        Ok(engine)
     }
+
     pub fn reader(&self) -> Reader {
-        Reader {}
+        Reader::new(Arc::clone(&self.shared))
     }
-    pub fn session(&mut self, _deadline: Option<Instant>) -> Result<Session<'_>> {
-        Ok(Session { engine: self })
+
+    pub fn session(&mut self, deadline: Option<Instant>) -> Result<Session<'_>> {
+        let changes = self.journal.lock(deadline)?;
+        let mut session = Session { engine: self };
+        session.engine.updates.clear();
+        session.catch_up(changes)?;
+        if !session.is_daemon() {
+            session.release_ended_holders();
+        }
+        Ok(session)
     }
+
     /// What happened since the last call of this. Only a daemon's engine collects events.
     pub fn take_events(&mut self) -> Vec<Event> {
-        Vec::new()
+        std::mem::take(&mut self.events)
     }
+
     /// Readable when `Session::tend` has something to do. Only a daemon's engine has one.
     pub fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
-        None
+        self.vigil.as_ref().map(Vigil::wake_fd)
     }
+
     /// When `Session::tend` must run even if nothing is readable. `None` at rest.
     pub fn wake_at(&self) -> Option<Instant> {
-        None
+        self.vigil.as_ref()?.wake_at()
     }
 }
 
@@ -63,65 +139,54 @@ impl Session<'_> {
     pub fn reader(&self) -> Reader {
         self.engine.reader()
     }
-    pub fn admit(&mut self, _caller: &Caller, _request: &AdmitRequest) -> Result<GrantReply> {
-        todo()
+
+    fn start(&mut self, changes: Changes, config: Option<Config>) -> Result<()> {
+        self.catch_up(changes)?;
+        if self.is_daemon() {
+            self.refresh_hardware()?;
+        }
+        self.sweep();
+        if let Some(config) = config {
+            self.configure_at_start(config)?;
+        }
+        if self.is_daemon() {
+            self.check_tree_is_ours()?;
+            if let Err(error) = self.ensure_tree() {
+                self.warn(None, format!("cgpin cannot make cgroups of its own: {error}"));
+            }
+            self.begin_vigil();
+        }
+        Ok(())
     }
-    pub fn add_member(&mut self, _caller: &Caller, _request: &AddMemberRequest) -> Result<GrantReply> {
-        todo()
+
+    fn is_daemon(&self) -> bool {
+        self.engine.vigil.is_some()
     }
-    pub fn remove_member(
-        &mut self,
-        _caller: &Caller,
-        _request: &RemoveMemberRequest,
-    ) -> Result<ReleaseReply> {
-        todo()
+
+    fn context(&self) -> Arc<Context> {
+        Arc::clone(&self.engine.shared.world().context)
     }
-    pub fn bind(&mut self, _caller: &Caller, _request: &BindRequest) -> Result<GrantReply> {
-        todo()
+
+    fn hierarchies(&self) -> &Hierarchies {
+        &self.engine.shared.hierarchies
     }
-    pub fn attach(&mut self, _caller: &Caller, _request: &AttachRequest) -> Result<GrantReply> {
-        todo()
+
+    fn announce(&mut self, event: impl FnOnce() -> Event) {
+        if self.is_daemon() {
+            self.engine.events.push(event());
+        }
     }
-    pub fn resize(&mut self, _caller: &Caller, _request: &ResizeRequest) -> Result<GrantReply> {
-        todo()
-    }
-    pub fn release(&mut self, _caller: &Caller, _request: &ReleaseRequest) -> Result<ReleaseReply> {
-        todo()
-    }
-    /// Puts a configuration in force, or changes nothing.
-    pub fn reload(&mut self, _config: Config) -> Result<()> {
-        todo()
-    }
-    /// Handles what woke the daemon: endings, outside writes and hotplug.
-    pub fn tend(&mut self) {}
-    /// Releases every workload that has ended.
-    pub fn sweep(&mut self) {}
-    /// Compares every managed file with the books and undoes drift. Gives what it repaired.
-    pub fn repair(&mut self) -> Vec<String> {
-        Vec::new()
+
+    /// Tells watchers and the log, and keeps the message for `GetHealth`.
+    fn warn(&mut self, name: Option<&Name>, message: String) {
+        if self.engine.shared.world_mut().remember(&message) {
+            self.announce(|| Event::message(EventKind::Warning, name.cloned(), message));
+        }
     }
 }
 
-impl Reader {
-    pub fn get(&self, _name: &Name) -> Result<Grant> {
-        todo()
-    }
-    /// By name.
-    pub fn list(&self) -> Result<Vec<Grant>> {
-        todo()
-    }
-    pub fn machine(&self) -> Result<MachineReport> {
-        todo()
-    }
-    /// Reads the kernel and writes nothing.
-    pub fn health(&self) -> Health {
-        Health::default()
-    }
-    pub fn config(&self) -> std::sync::Arc<Config> {
-        Default::default()
-    }
-    /// Looks at the recorded workloads.
-    pub fn with_ledger<T>(&self, look: impl FnOnce(&Ledger) -> T) -> T {
-        look(&Ledger::default())
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        self.engine.journal.unlock();
     }
 }

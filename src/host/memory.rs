@@ -92,6 +92,16 @@ impl Host {
         Ok(sample)
     }
 
+    /// The files through which the hugepage pools can be resized. Not all of them need exist.
+    pub fn hugepage_pool_paths(&self, machine: &Machine) -> Vec<std::path::PathBuf> {
+        let pools =
+            machine.nodes.iter().map(|node| NodeFiles::numa(node.id).pools()).chain([MACHINE_POOLS.into()]);
+        let sizes = machine.page_sizes();
+        let files =
+            pools.flat_map(|pools| sizes.iter().map(move |size| pool_file(&pools, *size, "nr_hugepages")));
+        files.chain(["proc/sys/vm/nr_hugepages".into()]).map(|file| self.root.join(file)).collect()
+    }
+
     fn node_files(&self) -> Result<Vec<NodeFiles>> {
         let online = self.read_optional_with(&format!("{NODES}/online"), parse_online::<NodeIds>)?;
         Ok(match online {

@@ -32,6 +32,14 @@ pub struct Config {
 pub struct CgroupConfig {
     /// Where cgpin makes its own cgroups.
     pub tree: Option<CgroupPath>,
+    /// How often the daemon looks for what the kernel does not announce, such as an exit on v1.
+    pub poll_interval_ms: Option<u64>,
+}
+
+impl CgroupConfig {
+    pub fn poll_interval(&self) -> std::time::Duration {
+        std::time::Duration::from_millis(self.poll_interval_ms.unwrap_or(1000))
+    }
 }
 
 /// How a Pod becomes a workload on this machine.
@@ -74,6 +82,7 @@ impl Config {
         if config.cgroup.tree.as_ref().is_some_and(CgroupPath::is_root) {
             return Err(Error::invalid("cgroup.tree must lie below the root, such as \"/cgpin\""));
         }
+        check_range("cgroup.poll-interval-ms", config.cgroup.poll_interval_ms, 10..=86_400_000)?;
         config.cpu.validate()?;
         config.cpu.check_options(&config.policy.cpu_options, config.policy.align)?;
         config.memory.validate()?;

@@ -24,6 +24,7 @@ pub struct Ledger {
     adopted: BTreeMap<CgroupPath, Name>,
     /// The summed weight of the own `sharedOnly` workloads.
     grouped_shares: u64,
+    own_count: usize,
 }
 
 /// Whether a workload lives under the one cpuset that all `sharedOnly` workloads of cgpin's tree share.
@@ -96,6 +97,11 @@ impl Ledger {
         self.shared_members.iter().map(|(cpus, count)| (cpus.as_ref(), *count))
     }
 
+    /// How many workloads are in cgpin's own tree.
+    pub fn own_count(&self) -> usize {
+        self.own_count
+    }
+
     pub fn grouped_shares(&self) -> u64 {
         self.grouped_shares
     }
@@ -129,6 +135,7 @@ impl Ledger {
         let name = &workload.name;
         self.books.add(&workload);
         self.grouped_shares += grouped_shares(&workload);
+        self.own_count += usize::from(workload.enforcement == Enforcement::Own);
         for index in self.indexes_of(&workload) {
             index.insert(name.clone());
         }
@@ -143,6 +150,7 @@ impl Ledger {
         let workload = self.workloads.remove(name)?;
         self.books.remove(&workload);
         self.grouped_shares -= grouped_shares(&workload);
+        self.own_count -= usize::from(workload.enforcement == Enforcement::Own);
         for index in self.indexes_of(&workload) {
             index.remove(name);
         }

@@ -117,6 +117,24 @@ impl Change {
         self.after.iter().filter_map(|(knob, _)| self.difference(knob).map(|(old, new)| (knob, old, new)))
     }
 
+    /// Whether the cgroup must be made, removed or written.
+    pub fn is_needed(&self) -> bool {
+        (self.owner == Owner::Cgpin && self.existing != self.wanted) || self.differences().next().is_some()
+    }
+
+    /// The knobs that the books have no value for.
+    pub fn unknown_knobs(&self) -> Vec<Knob> {
+        self.after.iter().map(|(knob, _)| knob).filter(|knob| self.before.get(*knob).is_none()).collect()
+    }
+
+    /// Has `knobs` read from the kernel where they would not be written. `None` has everything read.
+    pub fn distrust(&mut self, knobs: Option<&[Knob]>) {
+        let unwritten =
+            |knobs: &[Knob]| knobs.iter().copied().filter(|knob| self.difference(*knob).is_none()).collect();
+        let doubted: Option<Vec<Knob>> = knobs.map(unwritten);
+        self.before.retain(|knob| doubted.as_ref().is_some_and(|doubted| !doubted.contains(&knob)));
+    }
+
     pub fn lowers(&self, knob: Knob) -> bool {
         self.difference(knob).is_some_and(|(old, new)| !new.exceeds(old))
     }

@@ -1,0 +1,167 @@
+//! `Admit`, and what every placing call has in common.
+
+use serde::Serialize;
+
+use super::Session;
+use super::revision::Revision;
+use super::view::grant_of;
+use crate::model::limits::MAX_WORKLOADS;
+use crate::model::{
+    AdmitRequest, Caller, Enforcement, Error, ErrorKind, EventKind, GrantReply, Ledger, Name, Receipt,
+    Resources, Result, Supply, Workload, check_text,
+};
+use crate::placement::Placer;
+use crate::sys::random;
+
+/// What a request may take from the books, and so what must be up to date before it is placed.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Demand {
+    pub cpus: bool,
+    pub memory: bool,
+}
+
+impl Demand {
+    pub fn of<'a>(requests: impl IntoIterator<Item = &'a Resources>) -> Demand {
+        requests.into_iter().fold(Demand::default(), |demand, resources| Demand {
+            cpus: demand.cpus || resources.exclusive_count() > 0,
+            memory: demand.memory || resources.pins_memory(),
+        })
+    }
+}
+
+impl Session<'_> {
+    pub fn admit(&mut self, caller: &Caller, request: &AdmitRequest) -> Result<GrantReply> {
+        let spec = &request.workload;
+        let mut workload = Workload::new(spec, random::id()?, caller.uid)?;
+        workload.receipt = receipt(request.token.as_deref(), spec)?;
+        if workload.isolate {
+            return Err(Error::unsupported("isolation is not available in this release"));
+        }
+        self.review(&spec.name);
+        if let Some(live) = self.engine.shared.world().ledger.get(&spec.name)
+            && (workload.receipt.is_none() || (&live.receipt, live.owner) != (&workload.receipt, caller.uid))
+        {
+            return Err(Error::conflict(format!(
+                "a workload named {} exists; release it, or choose another name",
+                spec.name
+            )));
+        }
+        if self.engine.shared.world().ledger.get(&spec.name).is_some() {
+            return self.reply(&spec.name);
+        }
+        self.check_room()?;
+        let mut targets = Vec::with_capacity(spec.members.len());
+        for (member, asked) in workload.members.iter().zip(&spec.members) {
+            targets.push(self.resolve(&workload, member, asked.into())?);
+        }
+        self.check_controllers(&workload)?;
+        let uses_tree = workload.enforcement == Enforcement::Own && !request.dry_run;
+        let demand = Demand::of(
+            workload.members.iter().map(|member| &member.resources).chain(workload.reserve.as_deref()),
+        );
+        let decide = |placer: &Placer, ledger: &Ledger, supply: &Supply| {
+            placer.admit(ledger, supply, workload.clone())
+        };
+        let mut placed = self.place(demand, decide)?;
+        if uses_tree {
+            // Only now, so that a refusal makes no cgroup. It can bring a lost ledger's workloads back.
+            let generation = self.engine.journal.generation();
+            self.ensure_tree()?;
+            self.check_controllers(&workload)?;
+            if generation != self.engine.journal.generation() {
+                return self.admit(caller, request);
+            }
+        }
+        let mut revision = Revision::new(EventKind::Admitted);
+        for (index, target) in targets.into_iter().enumerate() {
+            self.bind_member(&mut placed, index, target, &mut revision)?;
+        }
+        self.conclude(placed, revision, request.dry_run)
+    }
+
+    fn check_room(&mut self) -> Result<()> {
+        let is_full = |session: &Self| session.engine.shared.world().ledger.len() >= MAX_WORKLOADS;
+        if is_full(self) {
+            self.sweep();
+        }
+        match is_full(self) {
+            true => Err(Error::limit_exceeded(format!(
+                "there are {MAX_WORKLOADS} workloads, the most there can be; release some"
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    /// Decides on books that are up to date. A refusal for now stands only if nothing has ended unseen.
+    pub(super) fn place(
+        &mut self,
+        demand: Demand,
+        decide: impl Fn(&Placer, &Ledger, &Supply) -> Result<Workload>,
+    ) -> Result<Workload> {
+        if self.is_daemon() && (demand.cpus || demand.memory) {
+            self.release_ended_holders();
+        }
+        let attempt = |session: &mut Self| {
+            let supply = if demand.memory { session.sample_supply()? } else { Supply::default() };
+            let world = session.engine.shared.world();
+            decide(&world.context.placer, &world.ledger, &supply)
+        };
+        match attempt(self) {
+            Err(refusal) if refusal.kind() == ErrorKind::Deferred => {
+                let generation = self.engine.journal.generation();
+                self.sweep();
+                if generation == self.engine.journal.generation() { Err(refusal) } else { attempt(self) }
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Carries out a revision of `workload`, or says what it would give.
+    pub(super) fn conclude(
+        &mut self,
+        workload: Workload,
+        mut revision: Revision,
+        dry_run: bool,
+    ) -> Result<GrantReply> {
+        let name = workload.name.clone();
+        revision.put(workload);
+        if !dry_run {
+            self.transact(&revision)?;
+            self.top_up();
+            return self.reply(&name);
+        }
+        let world = self.engine.shared.world();
+        let impact = revision.impact(&world);
+        let pool = impact.pool.unwrap_or_else(|| world.pool());
+        let grant =
+            revision.records().last().map(|workload| grant_of(&world.context.layout, &pool, workload));
+        Ok(GrantReply {
+            grant: grant.ok_or_else(|| Error::internal("a dry run lost its workload"))?,
+            updates: impact.updates,
+        })
+    }
+
+    pub(super) fn reply(&mut self, name: &Name) -> Result<GrantReply> {
+        let world = self.engine.shared.world();
+        let grant = grant_of(&world.context.layout, &world.pool(), world.grant(name, None)?);
+        drop(world);
+        let mut updates = self.take_updates();
+        updates.retain(|update| update.name != *name);
+        Ok(GrantReply { grant, updates })
+    }
+
+    /// The updates of this call, less those for workloads that it went on to release.
+    pub(super) fn take_updates(&mut self) -> Vec<crate::model::Update> {
+        let mut updates = std::mem::take(&mut self.engine.updates);
+        updates.retain(|update| self.engine.shared.world().ledger.get(&update.name).is_some());
+        updates
+    }
+}
+
+pub(super) fn receipt(token: Option<&str>, request: &impl Serialize) -> Result<Option<Receipt>> {
+    let Some(token) = token else { return Ok(None) };
+    check_text("the token", token)?;
+    let request = serde_json::to_vec(request)
+        .map_err(|cause| Error::internal(format!("cannot encode a request: {cause}")))?;
+    Ok(Some(Receipt { token: token.into(), request: crc32fast::hash(&request) }))
+}

@@ -1,0 +1,168 @@
+//! Checks that the kernel holds what the books say.
+
+use std::collections::HashSet;
+
+use super::drift::{About, Drift, Scope, Snapshot, describe};
+use super::endings::has_ended;
+use super::own_tree::cgroups_at_top;
+use super::world::Shared;
+use crate::cgroup::tasks::{self, Occupancy};
+use crate::cgroup::{Hierarchies, Knob, check_effective};
+use crate::model::{CgroupPath, Enforcement, Health, Result};
+
+/// How often a check that met a change is repeated before it leaves out what that change explains.
+const ATTEMPTS: usize = 3;
+/// Of problems, and of notes.
+const MAX_LINES: usize = 100;
+
+pub(super) fn check(shared: &Shared) -> Health {
+    let mut attempt = 1;
+    loop {
+        let before = shared.activity();
+        let mut snapshot = Snapshot::take(&shared.world(), &Scope::Everything);
+        snapshot.workloads.retain(|workload| !has_ended(&shared.hierarchies, workload));
+        let mut findings = kernel_findings(&shared.hierarchies, &snapshot, false);
+        let after = shared.activity();
+        let was_quiet = before == after && after.subjects.is_none();
+        if !was_quiet && !findings.is_empty() && attempt < ATTEMPTS && before != after {
+            attempt += 1;
+            continue;
+        }
+        let mut health = of_books(shared, &snapshot);
+        if !was_quiet && !findings.is_empty() {
+            health
+                .notes
+                .push("a change is under way, so cpusets and the workloads in it were not checked".into());
+            let subjects: Vec<_> = before.subjects.into_iter().chain(after.subjects).flatten().collect();
+            let world = shared.world();
+            let is_unchanged = |workload: &_| {
+                world.ledger.get(&std::sync::Arc::<crate::model::Workload>::as_ref(workload).name)
+                    == Some(workload)
+            };
+            snapshot
+                .workloads
+                .retain(|workload| is_unchanged(workload) && !subjects.contains(&workload.name));
+            drop(world);
+            snapshot.tree = None;
+            findings = kernel_findings(&shared.hierarchies, &snapshot, true);
+        }
+        for (name, finding) in findings {
+            health.add_problem(name.map_or(finding.clone(), |name| format!("{name}: {finding}")));
+        }
+        for lines in
+            [&mut health.problems, &mut health.notes].into_iter().filter(|lines| lines.len() > MAX_LINES)
+        {
+            let more = lines.split_off(MAX_LINES).len();
+            lines.push(format!("and {more} more"));
+        }
+        return health;
+    }
+}
+
+fn of_books(shared: &Shared, snapshot: &Snapshot) -> Health {
+    let world = shared.world();
+    let mut health = Health {
+        healthy: true,
+        notes: world.warnings.iter().cloned().collect(),
+        version: env!("CARGO_PKG_VERSION").into(),
+        generation: world.generation,
+        workloads: snapshot.workloads.iter().filter(|workload| !workload.leftover).count() as u64,
+        ..Health::default()
+    };
+    if let Some(error) = &world.unsaved {
+        health.add_problem(format!("the state file is behind, and changes are refused: {error}"));
+    }
+    drop(world);
+    for misfit in &snapshot.context.misfits {
+        health.add_problem(format!("the configuration no longer suits the machine: {misfit}"));
+    }
+    let reserved = &snapshot.context.placer.pools().reserved;
+    for workload in &snapshot.workloads {
+        let name = &workload.name;
+        if let Some(degraded) = &workload.degraded {
+            health.add_problem(format!("{name} is degraded: {}", degraded.reason()));
+        }
+        let overlap = workload.held_cpus() & reserved;
+        if !overlap.is_empty() {
+            health.notes.push(format!(
+                "{name} keeps the CPUs {overlap}, which were reserved after it was granted them"
+            ));
+        }
+        let adopted = workload.members.iter().filter(|_| workload.enforcement != Enforcement::Own);
+        for cgroup in adopted.filter_map(|member| Some(&member.binding.as_ref()?.cgroup)) {
+            if workload.leftover {
+                health
+                    .notes
+                    .push(format!("{cgroup} has outlived its grant, and follows the shared pool as {name}"));
+            } else if tasks::occupancy(&shared.hierarchies, cgroup) == Ok(Occupancy::Gone) {
+                health.notes.push(format!(
+                    "{name}: the cgroup {cgroup} is gone, and the grant stays until it is released"
+                ));
+            }
+        }
+    }
+    health
+}
+
+/// With `is_changing`, cpusets and the top of the tree may be half written, and are left out.
+fn kernel_findings(hierarchies: &Hierarchies, snapshot: &Snapshot, is_changing: bool) -> Vec<About<String>> {
+    let changes = snapshot.changes().map(|(name, mut change)| {
+        change.after.retain(|knob| !is_changing || !matches!(knob, Knob::Cpus | Knob::Mems));
+        (name, change)
+    });
+    let drift = Drift::find(hierarchies, changes);
+    let mut findings: Vec<_> =
+        drift.unreadable.into_iter().map(|(name, error)| (name, error.to_string())).collect();
+    for (name, change) in &drift.changes {
+        findings.extend(describe(hierarchies, change).into_iter().map(|line| (name.clone(), line)));
+    }
+    if is_changing {
+        return findings;
+    }
+    let drifted: HashSet<_> = drift.changes.iter().map(|(_, change)| &change.path).collect();
+    for (name, node) in snapshot.nodes().filter(|(_, node)| !node.is_parent && !drifted.contains(&node.path))
+    {
+        findings.extend(check_effective(hierarchies, &node).err().map(|error| (name, error.to_string())));
+    }
+    for (name, moves) in snapshot.displaced(hierarchies, false) {
+        match moves.as_deref() {
+            Ok([]) => {}
+            Ok([first, ..]) => findings.push((
+                name,
+                format!("process {} is in the cpuset {} instead of {}", first.pid, first.from, first.to),
+            )),
+            Err(error) => findings.push((name, error.to_string())),
+        }
+    }
+    match unknown_cgroups(hierarchies, snapshot) {
+        Ok(unknown) => findings.extend(unknown.iter().map(|cgroup| (None, describe_unknown(cgroup)))),
+        Err(error) => findings.push((None, error.to_string())),
+    }
+    findings
+}
+
+pub(super) fn describe_unknown(cgroup: &CgroupPath) -> String {
+    format!(
+        "the cgroup {} is in cgpin's tree, but belongs to no workload",
+        crate::model::Printable(cgroup.as_str())
+    )
+}
+
+/// What a member makes below its own cgroup is its own affair.
+fn unknown_cgroups(hierarchies: &Hierarchies, snapshot: &Snapshot) -> Result<Vec<CgroupPath>> {
+    let layout = &snapshot.context.layout;
+    let mut found = cgroups_at_top(hierarchies, layout)?;
+    let mut known = HashSet::new();
+    for workload in snapshot.workloads.iter().filter(|workload| workload.enforcement == Enforcement::Own) {
+        let path = layout.workload_path(workload);
+        for mount in layout.mounts.all().iter() {
+            found.extend(hierarchies.children(mount, &path)?);
+        }
+        known.extend(
+            workload.members.iter().filter_map(|member| Some(member.binding.as_ref()?.cgroup.clone())),
+        );
+        known.insert(path);
+    }
+    found.retain(|path| known.insert(path.clone()));
+    Ok(found)
+}

@@ -1,0 +1,92 @@
+//! `Release` and `RemoveMember`. Both may be repeated, and both pass over a successor.
+
+use std::sync::Arc;
+
+use super::Session;
+use super::revision::Revision;
+use crate::cgroup::tasks::{self, Occupancy};
+use crate::model::{
+    Caller, CgroupPath, Enforcement, Error, EventKind, Id, Member, Name, ReleaseReply, ReleaseRequest,
+    RemoveMemberRequest, Result, Workload,
+};
+use crate::placement::remove_member;
+
+fn has_binding(member: &Member, id: Id) -> bool {
+    member.binding.as_ref().is_some_and(|binding| binding.id == id)
+}
+
+impl Session<'_> {
+    pub fn release(&mut self, _caller: &Caller, request: &ReleaseRequest) -> Result<ReleaseReply> {
+        let is_meant = |workload: &Arc<Workload>| {
+            request.binding_id.is_none_or(|id| workload.members.iter().any(|member| has_binding(member, id)))
+        };
+        let Some(workload) = self.meant(&request.name, request.id).filter(is_meant) else {
+            return Ok(self.released(false));
+        };
+        if workload.enforcement == Enforcement::Own {
+            self.vacate(&self.context().layout.workload_path(&workload), request.kill)?;
+        }
+        self.end(&workload, EventKind::Released)?;
+        Ok(self.released(true))
+    }
+
+    pub fn remove_member(&mut self, _caller: &Caller, request: &RemoveMemberRequest) -> Result<ReleaseReply> {
+        let Some(current) = self.meant(&request.name, request.id) else { return Ok(self.released(false)) };
+        let is_meant = |member: &Member| {
+            member.name == request.member && request.binding_id.is_none_or(|id| has_binding(member, id))
+        };
+        let Some((index, member)) = current.members.iter().enumerate().find(|(_, member)| is_meant(member))
+        else {
+            return Ok(self.released(false));
+        };
+        if let Some(binding) = member.binding.as_ref().filter(|_| current.enforcement == Enforcement::Own) {
+            self.vacate(&binding.cgroup, request.kill)?;
+        }
+        let mut revision = Revision::new(EventKind::Changed);
+        self.unbind(&current, member, &mut revision)?;
+        let mut workload = Workload::clone(&current);
+        remove_member(&mut workload, index);
+        revision.put(workload);
+        self.transact(&revision)?;
+        self.top_up();
+        Ok(self.released(true))
+    }
+
+    fn meant(&self, name: &Name, id: Option<Id>) -> Option<Arc<Workload>> {
+        self.engine
+            .shared
+            .world()
+            .ledger
+            .get(name)
+            .filter(|workload| id.is_none_or(|id| id == workload.id))
+            .cloned()
+    }
+
+    fn released(&mut self, released: bool) -> ReleaseReply {
+        ReleaseReply { released, updates: self.take_updates() }
+    }
+
+    /// CPUs are granted again only once their last holder's tasks are off them.
+    fn vacate(&mut self, cgroup: &CgroupPath, kill: bool) -> Result<()> {
+        if tasks::occupancy(self.hierarchies(), cgroup)? != Occupancy::Populated {
+            return Ok(());
+        }
+        if !kill {
+            return Err(Error::busy(format!(
+                "{cgroup} still has tasks; stop them first, or ask for them to be killed (--kill)"
+            )));
+        }
+        // Killing cannot be undone, so what can be known to fail must fail first.
+        self.save_if_behind()?;
+        tasks::kill(self.hierarchies(), cgroup)
+    }
+
+    pub(super) fn end(&mut self, workload: &Workload, kind: EventKind) -> Result<()> {
+        let mut revision = Revision::new(kind);
+        revision.remove(workload.name.clone());
+        workload.members.iter().try_for_each(|member| self.unbind(workload, member, &mut revision))?;
+        self.transact(&revision)?;
+        self.top_up();
+        Ok(())
+    }
+}

@@ -1,0 +1,161 @@
+//! Brings the kernel to the books, as far as it will go.
+
+use std::sync::Arc;
+
+use super::Session;
+use super::drift::{About, Drift, Scope, Snapshot, describe, memory_in_the_way};
+use super::revision::Revision;
+use super::transaction::offer_controllers;
+use crate::cgroup::{Change, Knob, Move, converge, plan};
+use crate::model::{CpuSet, Degraded, Error, Event, EventKind, Name, Workload};
+
+#[derive(Default)]
+pub(super) struct Mending {
+    /// What was found wrong, in workloads that are whole again.
+    pub repairs: Vec<About<String>>,
+    pub failures: Vec<About<Error>>,
+}
+
+impl Mending {
+    pub fn failure_of(&self, name: Option<&Name>) -> Option<&Error> {
+        self.failures.iter().find(|(failed, _)| failed.as_ref() == name).map(|(_, error)| error)
+    }
+}
+
+impl Session<'_> {
+    /// Compares every managed file with the books and undoes drift. Gives what it repaired.
+    pub fn repair(&mut self) -> Vec<String> {
+        if let Err(error) = self.refresh_hardware() {
+            self.warn(None, format!("cannot read the machine: {error}"));
+        }
+        self.sweep();
+        let mending = self.mend(&Scope::Everything);
+        self.clear_failed_undos(&Scope::Everything, &mending);
+        mending.repairs.into_iter().map(|(_, repair)| repair).collect()
+    }
+
+    /// Undoes and reports what others did within `scope`. With no drift, nothing is written.
+    pub(super) fn mend(&mut self, scope: &Scope) -> Mending {
+        let snapshot = Snapshot::take(&self.engine.shared.world(), scope);
+        let mut mending = self.converge(snapshot.changes());
+        if matches!(scope, Scope::Everything) || !mending.repairs.is_empty() {
+            self.put_back_displaced(&snapshot, !mending.repairs.is_empty(), &mut mending);
+        }
+        for (name, repair) in &mending.repairs {
+            self.announce(|| Event::message(EventKind::Repaired, name.clone(), repair.clone()));
+        }
+        self.report_failures(&mending);
+        self.retry_soon(&mending);
+        mending
+    }
+
+    pub(super) fn report_failures(&mut self, mending: &Mending) {
+        for (name, error) in &mending.failures {
+            self.warn(name.as_ref(), format!("a repair failed: {error}"));
+        }
+    }
+
+    /// Reads the cgroups of `changes`, and writes what differs in the order of one plan.
+    pub(super) fn converge(&mut self, changes: impl Iterator<Item = About<Change>>) -> Mending {
+        let shared = Arc::clone(&self.engine.shared);
+        let hierarchies = &shared.hierarchies;
+        let drift = Drift::find(hierarchies, changes);
+        let mut mending = Mending { repairs: Vec::new(), failures: drift.unreadable };
+        let (names, mut changes): (Vec<_>, Vec<_>) = drift.changes.into_iter().unzip();
+        if changes.is_empty() {
+            return mending;
+        }
+        self.expect_own_writes();
+        let tree = self.context().layout.tree.clone();
+        for (name, change) in names.iter().zip(&mut changes) {
+            let way_down =
+                if change.path == tree { self.make_tree() } else { offer_controllers(hierarchies, change) };
+            // Repair kills nothing, so a limit that would is left as it is.
+            let obstacle = memory_in_the_way(hierarchies, change).unwrap_or_else(Some);
+            if obstacle.is_some() {
+                change.after.retain(|knob| !matches!(knob, Knob::Memory | Knob::Swap));
+            }
+            mending
+                .failures
+                .extend(way_down.err().into_iter().chain(obstacle).map(|error| (name.clone(), error)));
+        }
+        // Making the way down may have made the top of the tree, and filled it in.
+        for change in changes.iter_mut().filter(|change| change.path == tree) {
+            let again = Drift::find(hierarchies, [(None, change.clone())].into_iter());
+            let found = describe(hierarchies, change);
+            change.after = Default::default();
+            change.existing = change.wanted;
+            match again.changes.into_iter().next() {
+                Some((_, remaining)) => *change = remaining,
+                None => mending.repairs.extend(found.into_iter().map(|repair| (None, repair))),
+            }
+        }
+        let steps = plan(hierarchies.mounts(), &changes);
+        for (step, outcome) in steps.iter().zip(converge(hierarchies, &steps)) {
+            let Err(error) = outcome else { continue };
+            let name = names
+                .iter()
+                .zip(&changes)
+                .find(|(_, change)| change.path == step.path)
+                .and_then(|(name, _)| name.clone());
+            mending.failures.push((name, error));
+        }
+        for (name, change) in names.iter().zip(&changes) {
+            if mending.failure_of(name.as_ref()).is_none() {
+                mending
+                    .repairs
+                    .extend(describe(hierarchies, change).into_iter().map(|repair| (name.clone(), repair)));
+            }
+        }
+        mending
+    }
+
+    pub(super) fn put_back_displaced(
+        &self,
+        snapshot: &Snapshot,
+        in_adopted_too: bool,
+        mending: &mut Mending,
+    ) {
+        for (name, moves) in snapshot.displaced(self.hierarchies(), in_adopted_too) {
+            let moves = moves.unwrap_or_else(|error| {
+                mending.failures.push((name.clone(), error));
+                Vec::new()
+            });
+            let steps: Vec<_> = moves.iter().map(Move::step).collect();
+            for (Move { pid, from, to, .. }, outcome) in
+                moves.iter().zip(converge(self.hierarchies(), &steps))
+            {
+                match outcome {
+                    Ok(()) => mending.repairs.push((
+                        name.clone(),
+                        format!("process {pid} is in the cpuset {from} instead of {to}"),
+                    )),
+                    Err(error) => mending.failures.push((name.clone(), error)),
+                }
+            }
+        }
+    }
+
+    /// Once a workload's cgroups hold what the books say, its tasks are off any CPUs that were held back.
+    pub(super) fn clear_failed_undos(&mut self, scope: &Scope, mending: &Mending) {
+        let is_in_scope = |name: &Name| match scope {
+            Scope::Everything => true,
+            Scope::Some { names, .. } => names.contains(name),
+        };
+        let is_whole = |workload: &&Arc<Workload>| {
+            matches!(workload.degraded, Some(Degraded::FailedUndo(_)))
+                && is_in_scope(&workload.name)
+                && mending.failure_of(Some(&workload.name)).is_none()
+        };
+        let whole: Vec<_> = self.engine.shared.world().ledger.degraded().filter(is_whole).cloned().collect();
+        for workload in whole {
+            let cleared = Workload { degraded: None, held_back: CpuSet::new(), ..Workload::clone(&workload) };
+            if let Err(error) = self.transact(&Revision::of(EventKind::Changed, cleared)) {
+                self.warn(
+                    Some(&workload.name),
+                    format!("cannot free what {} held back: {error}", workload.name),
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! `Resize`.
+
+use super::Session;
+use super::admit::Demand;
+use super::revision::{Revision, Subject};
+use super::world::no_such_workload;
+use crate::cgroup::Knob;
+use crate::model::limits::MAX_MEMBERS;
+use crate::model::{
+    Caller, Enforcement, Error, EventKind, GrantReply, ResizeRequest, Resources, Result, Workload, is_default,
+};
+
+impl Session<'_> {
+    pub fn resize(&mut self, _caller: &Caller, request: &ResizeRequest) -> Result<GrantReply> {
+        let name = &request.name;
+        let patches = || request.members.iter().map(|member| &member.resources).chain(&request.limits);
+        if patches().all(is_default) {
+            return Err(Error::invalid("the resize names nothing to change; give at least one resource"));
+        }
+        if request.members.len() > MAX_MEMBERS {
+            return Err(Error::limit_exceeded(format!("a workload has at most {MAX_MEMBERS} members")));
+        }
+        let current = self.current(name, request.id)?;
+        let wanted = patched(&current, request)?;
+        self.check_controllers(&wanted)?;
+        let mut demand = Demand::default();
+        if patches().any(bears_on_placement) {
+            demand = Demand::of(wanted.members.iter().map(|member| &member.resources));
+        }
+        let placed = self.place(demand, |placer, ledger, supply| match ledger.get(name) {
+            Some(latest) if std::sync::Arc::ptr_eq(latest, &current) => {
+                placer.resize(ledger, supply, latest, wanted.clone())
+            }
+            Some(latest) => placer.resize(ledger, supply, latest, patched(latest, request)?),
+            None => Err(no_such_workload(name)),
+        })?;
+
+        let mut revision = Revision { force: request.force, ..Revision::new(EventKind::Changed) };
+        for patch in &request.members {
+            let binding = &placed.members[placed.member_index(patch.name.as_ref())?].binding;
+            let subject = |path| Subject { path, knobs: Some(knobs_named_by(&patch.resources)) };
+            revision.subjects.extend(binding.as_ref().map(|binding| subject(binding.cgroup.clone())));
+        }
+        if let Some(limits) = request.limits.as_ref().filter(|_| placed.enforcement == Enforcement::Own) {
+            revision.subjects.push(Subject {
+                path: self.context().layout.workload_path(&placed),
+                knobs: Some(knobs_named_by(limits)),
+            });
+        }
+        self.conclude(placed, revision, request.dry_run)
+    }
+}
+
+fn patched(current: &Workload, request: &ResizeRequest) -> Result<Workload> {
+    let mut wanted = current.clone();
+    if let Some(limits) = &request.limits {
+        wanted.limits.get_or_insert_default().apply(limits);
+    }
+    for patch in &request.members {
+        let index = wanted.member_index(patch.name.as_ref())?;
+        wanted.members[index].resources.apply(&patch.resources);
+        if wanted.shared_only && (patch.resources.exclusive_count() > 0 || patch.resources.pins_memory()) {
+            return Err(Error::infeasible(format!(
+                "{} was admitted as sharedOnly, so it cannot have CPUs or memory nodes of its own; admit it anew",
+                wanted.name
+            )));
+        }
+    }
+    wanted.validate()?;
+    Ok(wanted)
+}
+
+fn bears_on_placement(patch: &Resources) -> bool {
+    let bandwidth = Resources {
+        millicores: patch.millicores,
+        cpu_quota: patch.cpu_quota,
+        cpu_period: patch.cpu_period,
+        cpu_burst: patch.cpu_burst,
+        cpu_weight: patch.cpu_weight,
+        cpu_shares: patch.cpu_shares,
+        cpuset_cpus: patch.cpuset_cpus.clone(),
+        ..Resources::default()
+    };
+    *patch != bandwidth
+}
+
+fn knobs_named_by(patch: &Resources) -> Vec<Knob> {
+    let names_cpus =
+        patch.exclusive_cpus.is_some() || patch.exclusive_cpuset.is_some() || patch.cpuset_cpus.is_some();
+    let named = [
+        (Knob::Cpus, names_cpus),
+        (Knob::Mems, patch.cpuset_mems.is_some() || patch.pin_memory.is_some()),
+        (Knob::Bandwidth, patch.bandwidth().is_some()),
+        (Knob::Burst, patch.cpu_burst.is_some()),
+        (Knob::Weight, patch.cpu_weight.is_some() || patch.cpu_shares.is_some()),
+        (Knob::Memory, patch.memory.is_some()),
+        (Knob::Swap, patch.memory.is_some() || patch.memory_swap.is_some()),
+    ];
+    let hugepages =
+        patch.hugepages.keys().flat_map(|size| [Knob::Hugetlb(*size), Knob::HugetlbReserved(*size)]);
+    named.into_iter().filter_map(|(knob, is_named)| is_named.then_some(knob)).chain(hugepages).collect()
+}

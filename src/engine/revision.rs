@@ -1,0 +1,165 @@
+//! A wanted change of the books, and the cgroups that it touches. Pure.
+
+use std::sync::Arc;
+
+use super::context::Context;
+use super::world::World;
+use crate::cgroup::{Change, Knob, Node, member_values};
+use crate::model::{
+    CgroupPath, CpuSet, Enforcement, EventKind, Name, Update, Workload, grouped_shares, is_grouped,
+};
+use crate::sys::process::Process;
+
+#[derive(Debug)]
+pub(super) struct Revision {
+    pub kind: EventKind,
+    /// The new record of each workload that changes. `None` removes it.
+    pub edits: Vec<(Name, Option<Arc<Workload>>)>,
+    /// Empty adopted cgroups that are given the shared pool once, and then forgotten.
+    pub parting: Vec<Workload>,
+    pub context: Option<Arc<Context>>,
+    pub subjects: Vec<Subject>,
+    pub joins: Vec<Join>,
+    /// Lowers memory limits under current use.
+    pub force: bool,
+}
+
+/// A cgroup that the caller named. It must exist, and the books are not taken at their word for it.
+#[derive(Debug)]
+pub(super) struct Subject {
+    pub path: CgroupPath,
+    /// What to read from the kernel where the books say that no write is needed. `None` reads it all.
+    pub knobs: Option<Vec<Knob>>,
+}
+
+/// A process to move into a member's cgroup.
+#[derive(Debug)]
+pub(super) struct Join {
+    pub process: Process,
+    pub workload: Name,
+    pub member: usize,
+}
+
+/// What a revision does to the host.
+pub(super) struct Impact {
+    pub changes: Vec<Change>,
+    /// The other workloads whose values change.
+    pub bystanders: Vec<Name>,
+    pub updates: Vec<Update>,
+    /// The new shared pool, if it changes.
+    pub pool: Option<CpuSet>,
+    /// The tree's wanted values change, but it is left as it is because no workload is in it.
+    pub outdates_tree: bool,
+}
+
+impl Revision {
+    pub fn new(kind: EventKind) -> Revision {
+        Revision {
+            kind,
+            edits: Vec::new(),
+            parting: Vec::new(),
+            context: None,
+            subjects: Vec::new(),
+            joins: Vec::new(),
+            force: false,
+        }
+    }
+
+    pub fn of(kind: EventKind, workload: Workload) -> Revision {
+        let mut revision = Revision::new(kind);
+        revision.put(workload);
+        revision
+    }
+
+    pub fn put(&mut self, workload: Workload) {
+        self.edits.push((workload.name.clone(), Some(Arc::new(workload))));
+    }
+
+    pub fn remove(&mut self, name: Name) {
+        self.edits.push((name, None));
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &Name> {
+        self.edits.iter().map(|(name, _)| name)
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &Arc<Workload>> + Clone {
+        self.edits.iter().filter_map(|(_, workload)| workload.as_ref())
+    }
+
+    pub fn impact(&self, world: &World) -> Impact {
+        let ledger = &world.ledger;
+        let (old, new) = (&*world.context, self.context.as_deref().unwrap_or(&world.context));
+        let replaced: Vec<_> = self.names().filter_map(|name| ledger.get(name)).collect();
+        let mut exclusive = ledger.books().exclusive.clone();
+        let mut shares = ledger.grouped_shares();
+        for workload in &replaced {
+            exclusive -= &workload.held_cpus();
+            shares -= grouped_shares(workload);
+        }
+        for workload in self.records() {
+            exclusive |= &workload.held_cpus();
+            shares += grouped_shares(workload);
+        }
+        let (old_pool, new_pool) = (world.pool(), new.pool(&exclusive));
+        let is_relaid = self.context.is_some() && old.layout != new.layout;
+        let (mut before, mut after) = (Vec::new(), Vec::new());
+
+        let tree_changes = is_relaid || old_pool != new_pool || shares != ledger.grouped_shares();
+        let uses_tree =
+            ledger.own_count() > 0 || self.records().any(|workload| workload.enforcement == Enforcement::Own);
+        if tree_changes && uses_tree {
+            before.extend(old.layout.tree_nodes(&old_pool, ledger.grouped_shares()));
+            after.extend(new.layout.tree_nodes(&new_pool, shares));
+        }
+
+        let mut bystanders: Vec<&Arc<Workload>> = Vec::new();
+        if is_relaid {
+            bystanders.extend(ledger.iter());
+        } else if old_pool != new_pool {
+            bystanders.extend(ledger.followers());
+            if !new.layout.mounts.can_share_cpuset() {
+                bystanders.extend(ledger.iter().filter(|workload| is_grouped(workload)));
+            }
+        }
+        bystanders.retain(|workload| self.names().all(|name| *name != workload.name));
+
+        before.extend(
+            replaced.iter().chain(&bystanders).flat_map(|workload| old.layout.nodes(&old_pool, workload)),
+        );
+        after.extend(
+            self.records()
+                .chain(bystanders.iter().copied())
+                .flat_map(|workload| new.layout.nodes(&new_pool, workload)),
+        );
+        after.extend(
+            self.parting.iter().flat_map(|workload| new.layout.nodes(&new_pool, workload)).map(unmarked),
+        );
+
+        let external = bystanders.iter().filter(|workload| workload.enforcement == Enforcement::External);
+        let members =
+            external.flat_map(|workload| workload.members.iter().map(move |member| (workload, member)));
+        let updates = members.filter_map(|(workload, member)| {
+            let was = member_values(&old.layout, &old_pool, workload, member);
+            let is = member_values(&new.layout, &new_pool, workload, member);
+            (was != is).then(|| Update {
+                name: workload.name.clone(),
+                member: member.name.clone(),
+                cpus: is.cpus,
+                mems: is.mems,
+            })
+        });
+        Impact {
+            updates: updates.collect(),
+            changes: Change::between(&new.layout, before, after),
+            bystanders: bystanders.iter().map(|workload| workload.name.clone()).collect(),
+            pool: (old_pool != new_pool).then_some(new_pool),
+            outdates_tree: tree_changes && !uses_tree,
+        }
+    }
+}
+
+fn unmarked(mut node: Node) -> Node {
+    node.settings.retain(|knob| knob != Knob::Mark);
+    node
+}

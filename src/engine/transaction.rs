@@ -1,0 +1,212 @@
+//! Record the intent, write, verify, record the result; or undo.
+
+use std::sync::Arc;
+
+use super::Session;
+use super::binding::moves_for;
+use super::drift::{Scope, memory_in_the_way};
+use super::journal::{Intent, context_entry, workload_entry};
+use super::revision::{Impact, Revision};
+use super::view::grant_of;
+use crate::cgroup::{
+    Change, Controllers, Failure, Hierarchies, Move, Owner, Step, Trust, apply, fault, observe, plan, tasks,
+    tree,
+};
+use crate::model::{CpuSet, Degraded, Error, ErrorKind, Event, EventKind, Result, Workload};
+use crate::state::Entry;
+
+impl Session<'_> {
+    /// Makes a revision true in the kernel and in the books, or in neither.
+    pub(super) fn transact(&mut self, revision: &Revision) -> Result<()> {
+        self.save_if_behind()?;
+        let mut impact = revision.impact(&self.engine.shared.world());
+        let mut outcome = self.attempt(revision, &mut impact);
+        if matches!(&outcome, Err(Failure { cause, undo: None }) if cause.kind() == ErrorKind::Kernel) {
+            // The plan took the books at their word. If the kernel had drifted, that may be the cause.
+            let names = revision.names().chain(&impact.bystanders).cloned().collect();
+            if !self.mend(&Scope::Some { names, tree: true }).repairs.is_empty() {
+                impact = revision.impact(&self.engine.shared.world());
+                outcome = self.attempt(revision, &mut impact);
+            }
+        }
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(Failure { cause, undo: None }) => Err(cause),
+            Err(Failure { cause, undo: Some(undo) }) => {
+                let reason = format!("a change failed ({cause}), and so did its undo ({undo})");
+                self.hold_back(
+                    revision.names().cloned().collect(),
+                    revision.records().cloned().collect(),
+                    &reason,
+                );
+                Err(Error::kernel(reason)
+                    .note("the workload is marked degraded, and its resources are held back"))
+            }
+        }
+    }
+
+    fn attempt(&mut self, revision: &Revision, impact: &mut Impact) -> Result<(), Failure> {
+        let untouched = |cause| Failure { cause, undo: None };
+        let shared = Arc::clone(&self.engine.shared);
+        let hierarchies = &shared.hierarchies;
+        let (steps, intent) =
+            self.prepare(revision, std::mem::take(&mut impact.changes)).map_err(untouched)?;
+        let result = result_entries(revision).map_err(untouched)?;
+        let _writing = shared.begin_writing(revision.names().cloned().collect());
+        if !steps.is_empty() {
+            self.engine.journal.intend(intent, &result).map_err(untouched)?;
+            self.expect_own_writes();
+        }
+        let journal = &mut self.engine.journal;
+        let outcome = apply(hierarchies, &steps, || {
+            for join in &revision.joins {
+                tasks::reset_affinities(&join.process)?;
+                // Everything done by PID was done to this process only if it is still there.
+                if !join.process.is_running() {
+                    return Err(Error::invalid(format!(
+                        "process {} ended while it was being attached",
+                        join.process.pid()
+                    )));
+                }
+            }
+            fault::point("before the result is recorded")?;
+            journal.conclude(result)
+        });
+        match &outcome {
+            Ok(()) => {
+                let _ = fault::point("after the result is recorded");
+                self.publish(revision, impact);
+            }
+            // An intent that cannot be ended stays, and the next call finds nothing to take back.
+            Err(Failure { undo: None, .. }) => drop(journal.conclude(Vec::new())),
+            Err(_) => {}
+        }
+        outcome
+    }
+
+    /// Reads what the books do not know, refuses what would do harm, and plans.
+    fn prepare(&self, revision: &Revision, changes: Vec<Change>) -> Result<(Vec<Step>, Intent)> {
+        let hierarchies = self.hierarchies();
+        let mut intent = Intent { workloads: revision.records().cloned().collect(), ..Intent::default() };
+        let mut observed = Vec::with_capacity(changes.len());
+        for mut change in changes {
+            let unknown = change.unknown_knobs();
+            if let Some(subject) = revision.subjects.iter().find(|subject| subject.path == change.path) {
+                change.may_vanish = false;
+                change.distrust(subject.knobs.as_deref());
+                offer_controllers(hierarchies, &change)?;
+            }
+            let index = observed.len();
+            observe(hierarchies, change, Trust::Books, &mut observed)?;
+            let Some(change) = observed.get(index) else { continue };
+            if change.owner == Owner::Other && !unknown.is_empty() {
+                let mut originals = change.before.clone();
+                originals.retain(|knob| unknown.contains(&knob));
+                intent.originals.push((change.path.clone(), originals));
+            }
+            if let Some(obstacle) = memory_in_the_way(hierarchies, change)?.filter(|_| !revision.force) {
+                return Err(obstacle.note("wait until it uses less, or force the change, which may kill it"));
+            }
+            intent.moves.extend(late_joiners(hierarchies, change)?);
+        }
+        let layout = &self.context().layout;
+        for join in &revision.joins {
+            let workload = revision.records().find(|workload| workload.name == join.workload);
+            let workload =
+                workload.ok_or_else(|| Error::internal("a process joins a workload that is not revised"))?;
+            intent.moves.extend(moves_for(hierarchies, layout, workload, join)?);
+        }
+        let mut steps = plan(hierarchies.mounts(), &observed);
+        steps.extend(intent.moves.iter().map(Move::step));
+        Ok((steps, intent))
+    }
+
+    /// Shows a recorded revision to readers and watchers.
+    fn publish(&mut self, revision: &Revision, impact: &mut Impact) {
+        let shared = Arc::clone(&self.engine.shared);
+        let mut world = shared.world_mut();
+        let mut replaced: Vec<_> = revision.names().map(|name| world.ledger.remove(name)).collect();
+        revision.records().for_each(|workload| world.ledger.insert(Arc::clone(workload)));
+        if let Some(context) = &revision.context {
+            world.context = Arc::clone(context);
+        }
+        world.generation = self.engine.journal.generation();
+        drop(world);
+
+        self.engine.is_tree_current &= !impact.outdates_tree;
+        if !self.engine.updates.is_empty() {
+            let is_superseded = |old: &crate::model::Update| {
+                impact.updates.iter().any(|new| (&new.name, &new.member) == (&old.name, &old.member))
+            };
+            self.engine.updates.retain(|old| !is_superseded(old));
+        }
+        self.engine.updates.append(&mut impact.updates);
+        let mut pool = impact.pool.take();
+        for ((_, new), old) in revision.edits.iter().zip(&mut replaced) {
+            if let Some(workload) = new.as_ref().or(old.as_ref()).filter(|_| new != old) {
+                self.announce_change(revision.kind, workload, &mut pool);
+            }
+        }
+        if revision.context.is_some() {
+            let message = "the configuration changed".into();
+            self.announce(|| Event {
+                shared_cpus: pool,
+                ..Event::message(EventKind::Reconfigured, None, message)
+            });
+        }
+    }
+
+    /// The first event that is about a grant takes `pool`.
+    pub(super) fn announce_change(
+        &mut self,
+        kind: EventKind,
+        workload: &Workload,
+        pool: &mut Option<CpuSet>,
+    ) {
+        self.watch_soon(&workload.name);
+        if workload.leftover || !self.is_daemon() {
+            return;
+        }
+        let world = self.engine.shared.world();
+        let grant = grant_of(&world.context.layout, &world.pool(), workload);
+        drop(world);
+        let message = workload.degraded.as_ref().map(|degraded| degraded.reason().to_owned());
+        let is_degraded =
+            matches!(workload.degraded, Some(Degraded::Shortfall(_))) && kind == EventKind::Changed;
+        let kind = if is_degraded { EventKind::Degraded } else { kind };
+        self.announce(|| Event {
+            kind,
+            name: Some(workload.name.clone()),
+            grant: Some(grant),
+            shared_cpus: pool.take(),
+            message,
+        });
+    }
+}
+
+fn result_entries(revision: &Revision) -> Result<Vec<Entry>> {
+    let workloads = revision.edits.iter().map(|(name, workload)| workload_entry(name, workload.as_ref()));
+    workloads.chain(revision.context.iter().map(|context| context_entry(&context.record))).collect()
+}
+
+/// Makes the controllers usable whose files cgpin is about to read in an adopted cgroup.
+pub(super) fn offer_controllers(hierarchies: &Hierarchies, change: &Change) -> Result<()> {
+    let version = hierarchies.version();
+    let is_new = |knob| change.before.get(knob).is_none_or(|held| *held == knob.initial(version));
+    let needed =
+        change.after.iter().filter(|(knob, value)| is_new(*knob) && !knob.is_dispensable(value, version));
+    let controllers: Controllers = needed.filter_map(|(knob, _)| knob.controller()).collect();
+    let mut controllers = controllers.iter().filter(|_| change.owner == Owner::Other);
+    controllers.try_for_each(|controller| tree::offer(hierarchies, controller, &change.path))
+}
+
+/// On v1 a running member gets its memory cgroup when it first names a limit, and its tasks must follow.
+fn late_joiners(hierarchies: &Hierarchies, change: &Change) -> Result<Vec<Move>> {
+    let mut moves = Vec::new();
+    if change.owner == Owner::Cgpin && !change.is_parent && change.existing != Controllers::default() {
+        for mount in change.wanted.missing_from(change.existing) {
+            moves.extend(tasks::strays(hierarchies, mount, &change.path)?);
+        }
+    }
+    Ok(moves)
+}

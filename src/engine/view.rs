@@ -1,0 +1,45 @@
+//! Turns a record of the ledger into what callers see. Pure.
+
+use crate::cgroup::{Layout, member_values};
+use crate::model::{CpuSet, Enforcement, Grant, Member, MemberGrant, Workload};
+
+/// `pool` is the shared pool.
+pub(super) fn grant_of(layout: &Layout, pool: &CpuSet, workload: &Workload) -> Grant {
+    Grant {
+        name: workload.name.clone(),
+        id: workload.id,
+        owner: workload.owner,
+        labels: workload.labels.clone(),
+        enforcement: workload.enforcement,
+        shared_only: workload.shared_only,
+        auto_release: workload.auto_release,
+        policy: workload.policy.clone(),
+        limits: workload.limits.as_deref().cloned().unwrap_or_default(),
+        overhead: workload.overhead,
+        reserve: workload.reserve.as_deref().cloned().unwrap_or_default(),
+        cgroup: (workload.enforcement == Enforcement::Own).then(|| layout.workload_path(workload)),
+        exclusive_cpus: workload.held_cpus(),
+        degraded: workload.degraded.as_ref().map(|degraded| degraded.reason().to_owned()),
+        members: workload
+            .members
+            .iter()
+            .map(|member| member_grant_of(layout, pool, workload, member))
+            .collect(),
+    }
+}
+
+fn member_grant_of(layout: &Layout, pool: &CpuSet, workload: &Workload, member: &Member) -> MemberGrant {
+    let binding = member.binding.as_ref();
+    MemberGrant {
+        name: member.name.clone(),
+        role: member.role,
+        resources: member.resources.clone(),
+        exclusive_cpus: member.placement.cpus.clone(),
+        pinned_mems: member.placement.mems.clone(),
+        values: member_values(layout, pool, workload, member),
+        binding_id: binding.map(|binding| binding.id),
+        cgroup: binding.map(|binding| binding.cgroup.clone()),
+        unit: binding.and_then(|binding| binding.unit.clone()),
+        started: member.started,
+    }
+}

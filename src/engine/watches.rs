@@ -1,0 +1,129 @@
+//! The inotify watches on managed cgroups.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use nix::errno::Errno;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+
+use crate::cgroup::{Hierarchies, MountId};
+use crate::model::{CgroupPath, Error, Name, Result};
+
+/// What one look at the queue reads at most, so that a flood cannot hold the engine.
+const MAX_READS: usize = 512;
+
+/// A file or directory to watch.
+pub(super) struct Spot {
+    pub mount: MountId,
+    pub cgroup: CgroupPath,
+    /// Empty for the directory.
+    pub file: &'static str,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) enum Sign {
+    /// Something in this cgroup was written, or it was made or removed.
+    Cgroup(CgroupPath),
+    /// A hugepage pool was resized.
+    Pools,
+    /// Events were lost.
+    Overflow,
+}
+
+#[derive(Debug)]
+pub(super) struct Watches {
+    inotify: Inotify,
+    /// What each watch is on, and how many holders it has. Adopted cgroups share their parent's.
+    cgroups: HashMap<WatchDescriptor, (CgroupPath, u32)>,
+    /// By workload, and for the top of the tree.
+    held: HashMap<Option<Name>, Box<[WatchDescriptor]>>,
+}
+
+impl Watches {
+    pub fn new() -> Result<Watches> {
+        let inotify = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).map_err(|errno| {
+            Error::io("cannot use inotify", errno).note("check fs.inotify.max_user_instances")
+        })?;
+        Ok(Watches { inotify, cgroups: HashMap::new(), held: HashMap::new() })
+    }
+
+    /// Best effort: a pool is read anew for each placement anyway.
+    pub fn watch_pool(&self, path: &Path) {
+        let _ = self.inotify.add_watch(path, AddWatchFlags::IN_MODIFY);
+    }
+
+    /// Replaces the watches of a workload. False if the kernel refused one that exists.
+    pub fn set(&mut self, hierarchies: &Hierarchies, holder: Option<Name>, spots: Vec<Spot>) -> bool {
+        let flags = AddWatchFlags::IN_MODIFY
+            | AddWatchFlags::IN_CREATE
+            | AddWatchFlags::IN_DELETE
+            | AddWatchFlags::IN_DONT_FOLLOW;
+        let mut is_complete = true;
+        let mut added = Vec::with_capacity(spots.len());
+        for Spot { mount, cgroup, file } in spots {
+            match self.inotify.add_watch(&hierarchies.locate(mount, &cgroup).join(file), flags) {
+                Ok(watch) => {
+                    self.cgroups.entry(watch).or_insert((cgroup, 0)).1 += 1;
+                    added.push(watch);
+                }
+                Err(errno) => is_complete &= errno == Errno::ENOENT,
+            }
+        }
+        let old =
+            if added.is_empty() { self.held.remove(&holder) } else { self.held.insert(holder, added.into()) };
+        for watch in old.unwrap_or_default() {
+            if let Entry::Occupied(mut entry) = self.cgroups.entry(watch) {
+                entry.get_mut().1 -= 1;
+                if entry.get().1 == 0 {
+                    entry.remove();
+                    let _ = self.inotify.rm_watch(watch);
+                }
+            }
+        }
+        is_complete
+    }
+
+    /// Reads the queue. `None` if it was empty.
+    pub fn drain(&self) -> Option<Vec<Sign>> {
+        let mut signs = std::collections::HashSet::new();
+        let mut batches = std::iter::from_fn(|| self.inotify.read_events().ok()).take(MAX_READS).peekable();
+        batches.peek()?;
+        for event in batches.flatten() {
+            let name = event.name.as_ref().map(|name| name.to_string_lossy());
+            signs.insert(match (self.cgroups.get(&event.wd), name) {
+                _ if event.mask.contains(AddWatchFlags::IN_Q_OVERFLOW) => Sign::Overflow,
+                (Some((parent, _)), Some(child)) if event.mask.contains(AddWatchFlags::IN_ISDIR) => {
+                    Sign::Cgroup(parent.child(child))
+                }
+                (Some((cgroup, _)), file) if file.as_deref().is_none_or(matters) => {
+                    Sign::Cgroup(cgroup.clone())
+                }
+                (None, _)
+                    if event.mask.contains(AddWatchFlags::IN_MODIFY) && is_pool(event.name.as_deref()) =>
+                {
+                    Sign::Pools
+                }
+                _ => continue,
+            });
+        }
+        Some(signs.into_iter().collect())
+    }
+}
+
+/// The kernel also announces counters, such as `memory.events`, which a busy workload changes all the time.
+fn matters(file: &str) -> bool {
+    file == "cgroup.events" || !(file.contains(".events") || file.ends_with(".pressure"))
+}
+
+/// A late event of a watch that was removed has no cgroup either, and does no harm if taken for a pool's.
+fn is_pool(file: Option<&std::ffi::OsStr>) -> bool {
+    file.is_none_or(|file| file.as_encoded_bytes().starts_with(b"nr_"))
+}
+
+impl AsFd for Watches {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.inotify.as_fd()
+    }
+}
