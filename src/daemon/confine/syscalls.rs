@@ -28,7 +28,7 @@ const ALLOWED: &[c_long] = &[
     SYS_getxattr, SYS_fgetxattr, SYS_setxattr, SYS_fsetxattr, SYS_removexattr, SYS_fremovexattr,
     // The loop. Inotify reports endings and outside writes.
     SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_ppoll, SYS_timerfd_settime,
-    SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
+    SYS_eventfd2, SYS_timerfd_create, SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
     // Callers; and `connect` for the service manager, `bind` for hotplug events.
     SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_sendto, SYS_sendmsg, SYS_getsockopt, SYS_setsockopt,
     SYS_shutdown, SYS_connect, SYS_bind,
