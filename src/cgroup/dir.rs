@@ -23,7 +23,7 @@ pub struct File(OwnedFd);
 
 /// A cgroup that was removed gives the first by name, and the second through an open descriptor.
 pub fn is_gone(errno: Errno) -> bool {
-    matches!(errno, Errno::ENOENT | Errno::ENODEV)
+    matches!(errno, Errno::ENOENT | Errno::ENODEV | Errno::ENOTDIR)
 }
 
 fn uninterrupted<T>(mut call: impl FnMut() -> nix::Result<T>) -> nix::Result<T> {
