@@ -15,7 +15,7 @@ use crate::sys::file::read_text;
 
 const LAST_GOOD: &str = "last-known-good.toml";
 /// Keeps a trial of no length from spinning on an unhealthy machine.
-const SHORTEST_REPEAT: Duration = Duration::from_secs(1);
+const SHORTEST_REPEAT: Duration = Duration::from_secs(2);
 
 /// What health says about the configuration.
 #[derive(Debug, Clone, Default)]
@@ -174,7 +174,8 @@ impl Settings {
         if self.trial_ends().is_none_or(|ends| Instant::now() < ends) {
             return;
         }
-        if !reader.health().healthy {
+        if let Some(problem) = reader.health().problems.first() {
+            log::write(LogLevel::Info, "trial-repeats", &[("problem", problem)]);
             return self.restart_trial();
         }
         self.trial = None;

@@ -3,5 +3,11 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod confinement;
+mod daemon;
 mod discovery;
 mod harness;
+mod limits;
+mod reload;
+mod rights;
+mod watch;

@@ -12,6 +12,7 @@ pub mod line;
 pub mod probe;
 pub mod process;
 pub mod rig;
+pub mod service;
 pub mod view;
 pub mod writes;
 

@@ -137,6 +137,9 @@ impl Server {
 
     fn park(&self, mut pending: Pending) {
         pending.delayed = true;
+        if let Some(name) = pending.ticket.change.workload() {
+            log::write(LogLevel::Debug, "waiting", &[("name", name)]);
+        }
         let retry = (pending.arrived + pending.wait).min(Instant::now() + RETRY_PERIOD);
         let mut hub = self.hub();
         if self.arm(&mut pending.link, EpollFlags::empty()) {

@@ -1,0 +1,62 @@
+//! The limits on connections, and a daemon that has run out of descriptors.
+
+use std::process::Command;
+
+use cgpin::internals::model::ErrorKind;
+use serde_json::json;
+
+use crate::support::rig::{Rig, Way, assert_refused, patiently};
+use crate::support::service::{ALICE, BOB, GROUP, as_user, enter_once};
+use crate::support::wait_until;
+
+#[test]
+fn one_users_connections_leave_room_for_the_others() {
+    let Some(guest) = enter_once() else { return };
+    let rig = Rig::for_users(guest, "limits.connections-per-user = 2");
+    let connect = |uid| {
+        as_user(uid, GROUP, || {
+            let client = rig.open_client()?;
+            client.list(patiently()).map(|_| client)
+        })
+    };
+    let mut held = Vec::from([ALICE, ALICE, BOB, 0, 0, 0].map(|uid| connect(uid).unwrap()));
+    assert_refused(connect(ALICE), ErrorKind::LimitExceeded, &["limits.connections-per-user"]);
+    held.remove(0);
+    wait_until("the seat is free", || connect(ALICE).is_ok());
+}
+
+fn limit_descriptors(pid: u32, soft: u32) {
+    let arguments = [format!("--pid={pid}"), format!("--nofile={soft}:")];
+    assert!(Command::new("prlimit").args(arguments).status().unwrap().success());
+}
+
+#[test]
+fn connections_never_take_the_descriptors_that_the_engine_needs() {
+    let Some(guest) = enter_once() else { return };
+    let mut rig = Rig::stopped(guest, Way::Served);
+    let daemon = rig.cgpind();
+    rig.start_daemon(
+        Command::new("prlimit").arg("--nofile=160").arg(daemon.get_program()).args(daemon.get_args()),
+    );
+    let crowd: Vec<_> = (0..200).map(|_| rig.open_client().unwrap()).collect();
+    assert_refused(crowd[199].list(patiently()), ErrorKind::LimitExceeded, &["limit on open files"]);
+    rig.admit("a", json!({"exclusiveCpus": 2}));
+    rig.check();
+}
+
+#[test]
+fn without_descriptors_it_refuses_cleanly_and_then_recovers() {
+    let Some(guest) = enter_once() else { return };
+    let mut rig = Rig::new(guest, Way::Served);
+    let pid = rig.daemon().pid();
+    limit_descriptors(pid, 3);
+    let late = rig.open_client().unwrap();
+    rig.logged(&["event=accept", "Too many open files"]);
+    let request = json!({"name": "a", "members": [{"resources": {"exclusiveCpus": 2}}]});
+    assert!(rig.try_admit(request.clone()).unwrap_err().message().contains("Too many open files"));
+
+    limit_descriptors(pid, 1024);
+    assert_eq!(late.list(patiently()).unwrap(), []);
+    rig.try_admit(request).unwrap();
+    rig.check();
+}
