@@ -72,7 +72,7 @@ impl Session<'_> {
                 return self.admit(caller, request);
             }
         }
-        let mut revision = Revision::new(EventKind::Admitted);
+        let mut revision = Revision::asked_by(caller, EventKind::Admitted);
         for (index, target) in targets.into_iter().enumerate() {
             self.bind_member(&mut placed, index, target, &mut revision)?;
         }

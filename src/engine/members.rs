@@ -26,7 +26,7 @@ impl Session<'_> {
         self.engine.shared.world().grant(name, id).cloned()
     }
 
-    pub fn add_member(&mut self, _caller: &Caller, request: &AddMemberRequest) -> Result<GrantReply> {
+    pub fn add_member(&mut self, caller: &Caller, request: &AddMemberRequest) -> Result<GrantReply> {
         let (name, asked) = (&request.name, &request.member);
         let current = self.current(name, request.id)?;
         let member = Member { receipt: receipt(request.token.as_deref(), asked)?, ..Member::new(asked) };
@@ -39,7 +39,7 @@ impl Session<'_> {
                     asked.name
                 )));
             }
-            return self.rebind(&current, index, asked.into(), member.receipt);
+            return self.rebind(caller, &current, index, asked.into(), member.receipt);
         }
         let mut trial = Workload::clone(&current);
         trial.members.push(member.clone());
@@ -51,12 +51,12 @@ impl Session<'_> {
             placer.add_member(ledger, supply, current, member.clone())
         })?;
         let (index, mut revision) =
-            (placed.member_index(Some(&asked.name))?, Revision::new(EventKind::Changed));
+            (placed.member_index(Some(&asked.name))?, Revision::asked_by(caller, EventKind::Changed));
         self.bind_member(&mut placed, index, target, &mut revision)?;
         self.conclude(placed, revision, false)
     }
 
-    pub fn bind(&mut self, _caller: &Caller, request: &BindRequest) -> Result<GrantReply> {
+    pub fn bind(&mut self, caller: &Caller, request: &BindRequest) -> Result<GrantReply> {
         let BindRequest { name, cgroup, unit, pid, .. } = request;
         if [cgroup.is_some(), unit.is_some(), pid.is_some()].into_iter().filter(|is_given| *is_given).count()
             != 1
@@ -71,12 +71,13 @@ impl Session<'_> {
         }
         let index = current.member_index(request.member.as_ref())?;
         let target = Target { cgroup: cgroup.as_ref(), unit: unit.as_deref(), pid: *pid };
-        self.rebind(&current, index, target, receipt(request.token.as_deref(), &(cgroup, unit, pid))?)
+        self.rebind(caller, &current, index, target, receipt(request.token.as_deref(), &(cgroup, unit, pid))?)
     }
 
     /// A new instance of a member: it keeps the placement and gets a new binding.
     fn rebind(
         &mut self,
+        caller: &Caller,
         current: &Workload,
         index: usize,
         target: Target<'_>,
@@ -89,13 +90,13 @@ impl Session<'_> {
         let target = self.resolve(current, member, target)?;
         // Releasing what was in the way may have topped this workload up.
         let mut workload = Workload::clone(&*self.recorded(&current.name, Some(current.id))?);
-        let mut revision = Revision::new(EventKind::Changed);
+        let mut revision = Revision::asked_by(caller, EventKind::Changed);
         self.bind_member(&mut workload, index, target, &mut revision)?;
         workload.members[index].receipt = receipt;
         self.conclude(workload, revision, false)
     }
 
-    pub fn attach(&mut self, _caller: &Caller, request: &AttachRequest) -> Result<GrantReply> {
+    pub fn attach(&mut self, caller: &Caller, request: &AttachRequest) -> Result<GrantReply> {
         let process = Process::open(request.pid)?;
         let mut workload = Workload::clone(&*self.current(&request.name, request.id)?);
         let index = workload.member_index(request.member.as_ref())?;
@@ -110,7 +111,7 @@ impl Session<'_> {
         if member.started && tasks::occupancy(self.hierarchies(), &binding.cgroup)? == Occupancy::Empty {
             binding.id = random::id()?;
         }
-        let mut revision = Revision::new(EventKind::Changed);
+        let mut revision = Revision::asked_by(caller, EventKind::Changed);
         revision.subjects.push(Subject { path: binding.cgroup.clone(), knobs: None });
         revision.joins.push(Join { process, workload: workload.name.clone(), member: index });
         start_member(&mut workload, index);

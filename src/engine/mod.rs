@@ -36,6 +36,7 @@ use std::time::Instant;
 use self::context::Context;
 use self::journal::{Changes, Journal};
 pub use self::reader::Reader;
+pub use self::resize::patched;
 use self::tend::Vigil;
 use self::world::{Shared, World};
 use crate::cgroup::Hierarchies;

@@ -51,7 +51,8 @@ impl Session<'_> {
     }
 }
 
-fn patched(current: &Workload, request: &ResizeRequest) -> Result<Workload> {
+/// The workload as the request would leave it, not yet placed.
+pub fn patched(current: &Workload, request: &ResizeRequest) -> Result<Workload> {
     let mut wanted = current.clone();
     if let Some(limits) = &request.limits {
         wanted.limits.get_or_insert_default().apply(limits);

@@ -6,7 +6,7 @@ use super::context::Context;
 use super::world::World;
 use crate::cgroup::{Change, Knob, Node, member_values};
 use crate::model::{
-    CgroupPath, CpuSet, Enforcement, EventKind, Name, Update, Workload, grouped_shares, is_grouped,
+    Caller, CgroupPath, CpuSet, Enforcement, EventKind, Name, Update, Workload, grouped_shares, is_grouped,
 };
 use crate::sys::process::Process;
 
@@ -20,6 +20,8 @@ pub(super) struct Revision {
     pub context: Option<Arc<Context>>,
     pub subjects: Vec<Subject>,
     pub joins: Vec<Join>,
+    /// Who asked for the joins.
+    pub caller: Caller,
     /// Lowers memory limits under current use.
     pub force: bool,
 }
@@ -61,8 +63,13 @@ impl Revision {
             context: None,
             subjects: Vec::new(),
             joins: Vec::new(),
+            caller: Caller::default(),
             force: false,
         }
+    }
+
+    pub fn asked_by(caller: &Caller, kind: EventKind) -> Revision {
+        Revision { caller: caller.clone(), ..Revision::new(kind) }
     }
 
     pub fn of(kind: EventKind, workload: Workload) -> Revision {

@@ -69,6 +69,7 @@ impl Session<'_> {
                     )));
                 }
             }
+            revision.caller.recheck()?;
             fault::point("before the result is recorded")?;
             journal.conclude(result)
         });

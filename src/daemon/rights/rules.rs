@@ -2,6 +2,7 @@
 
 use super::totals;
 use crate::api::Change;
+use crate::engine::patched;
 use crate::model::*;
 
 pub fn roots_alone(what: &str) -> Error {
@@ -24,7 +25,7 @@ pub fn check(uid: u32, rights: &UserRights, change: &Change, ledger: &Ledger) ->
     let wanted = match (change, current) {
         (Change::Admit(request), _) => admitted(&request.workload, uid)?,
         (Change::AddMember(request), Some(current)) => with_member(current, &request.member)?,
-        (Change::Resize(request), Some(current)) => resized(current, request)?,
+        (Change::Resize(request), Some(current)) => patched(current, request)?,
         // The engine will say that there is no such workload.
         (Change::AddMember(_) | Change::Resize(_), None) => return Ok(()),
         (Change::RemoveMember(_) | Change::Attach(_) | Change::Release(_), _) => return Ok(()),
@@ -60,18 +61,6 @@ fn with_member(current: &Workload, member: &MemberSpec) -> Result<Workload> {
     let mut wanted = current.clone();
     wanted.members.retain(|other| other.name != member.name);
     wanted.members.push(Member::new(member));
-    wanted.validate().map(|()| wanted)
-}
-
-fn resized(current: &Workload, request: &ResizeRequest) -> Result<Workload> {
-    let mut wanted = current.clone();
-    if let Some(patch) = &request.limits {
-        wanted.limits.get_or_insert_default().apply(patch);
-    }
-    for patch in &request.members {
-        let index = wanted.member_index(patch.name.as_ref())?;
-        wanted.members[index].resources.apply(&patch.resources);
-    }
     wanted.validate().map(|()| wanted)
 }
 
