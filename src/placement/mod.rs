@@ -18,6 +18,8 @@ mod pack;
 mod refit;
 mod request;
 mod search;
+#[cfg(test)]
+mod tests;
 mod topology;
 
 use self::capacity::Memory;
