@@ -70,7 +70,7 @@ impl Ledger {
         &self.books
     }
 
-    /// The workloads that hold CPUs, memory or devices, by name.
+    /// The workloads that hold CPUs, memory or devices, or have lost all that they held, by name.
     pub fn holders(&self) -> impl Iterator<Item = &Arc<Workload>> {
         self.holders.iter().filter_map(|name| self.get(name))
     }
@@ -120,7 +120,7 @@ impl Ledger {
         let holds = !workload.held_back.is_empty() || !workload.placements().all(is_default);
         let follows = !is_grouped(workload) && workload.members.iter().any(|member| member.is_shared());
         let indexes = [
-            (&mut self.holders, holds),
+            (&mut self.holders, holds || workload.degraded.is_some()),
             (&mut self.followers, follows),
             (&mut self.auto_released, workload.auto_release),
             (&mut self.auto_released_holders, workload.auto_release && holds),
