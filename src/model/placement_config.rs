@@ -70,6 +70,8 @@ pub struct MemoryConfig {
     pub reserved: Vec<ReservedMemory>,
     /// If given, what `reserved` must add up to.
     pub reserved_total: Option<MemoryTotals>,
+    /// Admits hugepages that are not pinned whatever the pools hold, as where a scheduler counts them.
+    pub overcommit_hugepages: bool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]

@@ -37,7 +37,14 @@ impl Draft<'_> {
             own.memory_due = true;
             self.unpin(slot);
         }
-        let before = self.unit_nodes(slot);
+        let mut before = self.unit_nodes(slot);
+        let recalled = self.recall(slot, &pool);
+        if self.rules.align == Alignment::Restricted
+            && self.slots[slot].cpus.len() + recalled.len() == demand.cpus.count
+        {
+            // A return to what was granted once is not judged again.
+            before |= self.placer.topology.nodes_of(&recalled);
+        }
         if moves_cpus {
             match demand.cpus.exact {
                 Some(named) => self.take_named(slot, named, &pool)?,
@@ -73,7 +80,7 @@ impl Draft<'_> {
     }
 
     /// A strict policy allows what the demand needs, and never refuses what was there `before`.
-    fn stays_aligned(&self, slot: usize, before: Mask) -> bool {
+    pub fn stays_aligned(&self, slot: usize, before: Mask) -> bool {
         let after = self.unit_nodes(slot);
         if !self.rules.is_strict() || width(after) <= width(before).max(1) {
             return true;
@@ -156,7 +163,8 @@ impl Draft<'_> {
         let found = match fixed {
             Some(nodes) => self.fits(slot, nodes).then_some(nodes),
             None if !demand.memory.books_nodes() => {
-                [home, topology.general].into_iter().find(|nodes| *nodes != 0)
+                let any = || self.search(&demand, false).pick(mask::nodes(topology.general).map(mask::bit));
+                [home, current].into_iter().find(|nodes| *nodes != 0).or_else(any)
             }
             None if slot == WHOLE => {
                 // Its members' bookings lie inside its own, and must not stand in its way.

@@ -98,7 +98,9 @@ impl<'a> Draft<'a> {
 impl Case<'_> {
     /// Hugepages that are not pinned come from any node, so the sums over the machine must hold too.
     fn check_hugepages(&self, workload: &Workload) -> Result<()> {
-        if workload.placements().all(|placement| placement.hugepages.is_empty()) {
+        if self.placer.overcommits_hugepages
+            || workload.placements().all(|placement| placement.hugepages.is_empty())
+        {
             return Ok(());
         }
         let (placer, ledger) = (self.placer, self.ledger);

@@ -38,6 +38,7 @@ pub struct Placer {
     memory: Memory,
     defaults: PolicyConfig,
     gates: CpuConfig,
+    overcommits_hugepages: bool,
 }
 
 impl Placer {
@@ -61,6 +62,7 @@ impl Placer {
             memory: Memory::new(&topology, machine, config, &mut faults),
             defaults: config.policy.clone(),
             gates: config.cpu.clone(),
+            overcommits_hugepages: config.memory.overcommit_hugepages,
             topology,
             pools,
         };

@@ -102,7 +102,7 @@ impl Placer {
         let recorded = ledger.get(&workload.name).map(|recorded| recorded.bookings()).unwrap_or_default();
         let pinned = own.groups.iter().map(|(nodes, booked)| (Some(*nodes), booked));
         let mut all = pinned
-            .chain([(None, &own.hugepages)])
+            .chain((!self.overcommits_hugepages).then_some((None, &own.hugepages)))
             .flat_map(|(nodes, booked)| booked.iter().map(move |(kind, bytes)| (nodes, *kind, *bytes)));
         all.find_map(|(nodes, kind, bytes): (_, MemoryKind, u64)| {
             let of_kind =

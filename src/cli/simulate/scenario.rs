@@ -120,7 +120,12 @@ fn play(
     flags: &WorkloadFlags,
 ) -> Result<(Simulation, Vec<Outcome>)> {
     let config = match &scenario.config {
-        Some(document) => import::kubelet_config(document, Reservations::Implied)?,
+        Some(document) => {
+            let mut config = import::kubelet_config(document, Reservations::Implied)?;
+            // Such a scenario judges placement alone. In a cluster the scheduler counts unpinned pages.
+            config.memory.overcommit_hugepages = true;
+            config
+        }
         None => global.read_config()?,
     };
     let mut simulation = Simulation::new(machine, &config)?;

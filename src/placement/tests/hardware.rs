@@ -85,7 +85,7 @@ fn memory_leaves_a_node_that_has_none() {
     machine.nodes[0].memory_bytes = 0;
     rig.change_hardware(&machine);
     assert_eq!((shown(&rig.get("a")), degraded(&rig, "a")), ("1,9/1".into(), None));
-    assert_eq!((shown(&rig.get("b")), degraded(&rig, "b").is_some()), ("/".into(), true));
+    assert_eq!((shown(&rig.get("b")), degraded(&rig, "b").is_some()), ("/1".into(), true));
     rig.release("a");
     rig.change_hardware(&d16());
     assert_eq!((shown(&rig.get("b")), degraded(&rig, "b")), ("/0".into(), None));

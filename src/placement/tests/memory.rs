@@ -82,11 +82,12 @@ fn alike_nodes_give_the_narrowest_set_with_the_lowest_ids() {
     for (name, nodes) in [("a", "/0-23"), ("b", "/24-47")] {
         assert!(rig.admit(name, wide.clone()).unwrap().ends_with(nodes));
     }
-    assert_refused(rig.admit("c", wide), Deferred, "more");
+    assert_refused(rig.admit("c", wide), Deferred, "and 56 more");
+    rig.release("a");
     assert!(
         rig.admit_under("c", json!({"align": "best-effort"}), with_memory(300, GI))
             .unwrap()
-            .ends_with("/48-50")
+            .ends_with("/0-2")
     );
 }
 
@@ -123,5 +124,17 @@ fn pinned_and_unpinned_hugepages_share_the_machine() {
         rig.admit("b", json!({"hugepages": {"2Mi": 6 * MI}, "pinMemory": true})),
         Deferred,
         "a holds 12Mi",
+    );
+}
+
+#[test]
+fn unpinned_hugepages_are_overcommitted_on_request() {
+    let mut rig = Rig::new(&with_pages(d16(), &[4, 4]), "memory.overcommit-hugepages = true");
+    rig.admit("a", json!({"hugepages": {"2Mi": GI}})).unwrap();
+    assert!(!rig.refit());
+    assert_refused(
+        rig.admit("b", json!({"hugepages": {"2Mi": GI}, "pinMemory": true})),
+        Infeasible,
+        "needs 1Gi",
     );
 }

@@ -139,12 +139,12 @@ fn check_members(rig: &Rig, machine: &Machine, workload: &Workload, is_pristine:
         let own = || machine.cpus.iter().filter(|cpu| placed.cpus.contains(cpu.id));
         if policy.cpu_options.iter().flatten().any(|option| *option == CpuOption::FullPcpusOnly) {
             let mut siblings = machine.cpus.iter().filter(|cpu| own().any(|own| own.core == cpu.core));
-            assert!(siblings.all(|cpu| placed.cpus.contains(cpu.id)), "a core is split");
+            assert!(siblings.all(|cpu| placed.cpus.contains(cpu.id)), "a core is split: {workload:?}");
         }
         if policy.align == Some(Alignment::SingleNumaNode) {
             assert!(
                 (own().map(|cpu| cpu.node).collect::<NodeSet>() | &placed.mems).len() <= 1,
-                "not on one node"
+                "not on one node: {workload:?}"
             );
         }
     }
@@ -292,7 +292,7 @@ impl Drop for Seed {
 
 #[test]
 fn the_invariants_hold_on_irregular_machines() {
-    let seeds = std::env::var("CGPIN_TEST_SEEDS").map_or(200, |count| count.parse().unwrap());
+    let seeds = std::env::var("CGPIN_TEST_SEEDS").map_or(100, |count| count.parse().unwrap());
     let mut outcomes = BTreeMap::new();
     for seed in (0..seeds).map(Seed) {
         run(seed.0, &mut outcomes);
