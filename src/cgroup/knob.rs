@@ -289,10 +289,6 @@ impl Settings {
     pub fn iter(&self) -> impl Iterator<Item = (Knob, &Value)> {
         self.0.iter().map(|(knob, value)| (*knob, value))
     }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use nix::errno::Errno;
 
 use super::dir::{Dir, is_gone};
 use super::{
-    Change, Controller, Controllers, Hierarchies, Knob, MountId, Owner, Settings, Value, Version, mark,
+    Change, Controller, Controllers, Hierarchies, Knob, MountId, Node, Owner, Settings, Value, Version, mark,
 };
 use crate::model::limits::MAX_NESTED_CGROUPS;
 use crate::model::{CgroupPath, Error, Result};
@@ -73,7 +73,7 @@ impl Hierarchies {
 }
 
 /// Fails if tasks do not get the CPUs and nodes that a cgroup's own files name.
-pub fn check_effective(hierarchies: &Hierarchies, node: &super::Node) -> Result<()> {
+pub fn check_effective(hierarchies: &Hierarchies, node: &Node) -> Result<()> {
     let version = hierarchies.version();
     for (knob, wanted) in node.settings.iter() {
         let Some(file) = knob.effective_file(version) else { continue };

@@ -8,7 +8,7 @@ use super::view::grant_of;
 use crate::model::limits::MAX_WORKLOADS;
 use crate::model::{
     AdmitRequest, Caller, Enforcement, Error, ErrorKind, EventKind, GrantReply, Ledger, Name, Receipt,
-    Resources, Result, Supply, Workload, check_text,
+    Resources, Result, Supply, Update, Workload, check_text,
 };
 use crate::placement::Placer;
 use crate::sys::random;
@@ -151,7 +151,7 @@ impl Session<'_> {
     }
 
     /// The updates of this call, less those for workloads that it went on to release.
-    pub(super) fn take_updates(&mut self) -> Vec<crate::model::Update> {
+    pub(super) fn take_updates(&mut self) -> Vec<Update> {
         let mut updates = std::mem::take(&mut self.engine.updates);
         updates.retain(|update| self.engine.shared.world().ledger.get(&update.name).is_some());
         updates

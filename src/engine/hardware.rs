@@ -9,7 +9,8 @@ use super::revision::Revision;
 use super::supply::{supply_of, with_memory};
 use crate::cgroup::tree;
 use crate::model::{
-    Config, Degraded, Enforcement, Error, Event, EventKind, Name, Result, Supply, shared_confinements,
+    CgroupPath, Config, CpuSet, Degraded, Enforcement, Error, Event, EventKind, Name, Result, Supply,
+    shared_confinements,
 };
 
 impl Session<'_> {
@@ -38,11 +39,11 @@ impl Session<'_> {
         self.configure(config, wanted)
     }
 
-    fn tree_for(&self, config: &Config) -> crate::model::CgroupPath {
+    fn tree_for(&self, config: &Config) -> CgroupPath {
         config.cgroup.tree.clone().unwrap_or_else(|| tree::default_path(self.hierarchies()))
     }
 
-    fn configure(&mut self, config: Config, tree: crate::model::CgroupPath) -> Result<()> {
+    fn configure(&mut self, config: Config, tree: CgroupPath) -> Result<()> {
         if config.source == self.context().record.config && tree == self.context().record.tree {
             return Ok(());
         }
@@ -58,7 +59,7 @@ impl Session<'_> {
         let context = old.revised(record, Arc::new(config), exclusive, self.hierarchies())?;
         context.check_fit()?;
         let (old_pool, pool) = (world.pool(), context.pool(exclusive));
-        let has_cpus = |pool: &crate::model::CpuSet, cpus: &Option<_>| {
+        let has_cpus = |pool: &CpuSet, cpus: &Option<_>| {
             cpus.as_ref().map_or(!pool.is_empty(), |cpus| pool.intersects(cpus))
         };
         let is_stranded = |cpus: &Option<_>| has_cpus(&old_pool, cpus) && !has_cpus(&pool, cpus);

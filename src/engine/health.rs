@@ -1,6 +1,7 @@
 //! Checks that the kernel holds what the books say.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use super::drift::{About, Drift, Scope, Snapshot, describe};
 use super::endings::has_ended;
@@ -8,7 +9,7 @@ use super::own_tree::cgroups_at_top;
 use super::world::Shared;
 use crate::cgroup::tasks::{self, Occupancy};
 use crate::cgroup::{Hierarchies, Knob, check_effective};
-use crate::model::{CgroupPath, Enforcement, Health, Result};
+use crate::model::{CgroupPath, Enforcement, Health, Printable, Result, Workload};
 
 /// How often a check that met a change is repeated before it leaves out what that change explains.
 const ATTEMPTS: usize = 3;
@@ -35,10 +36,7 @@ pub(super) fn check(shared: &Shared) -> Health {
                 .push("a change is under way, so cpusets and the workloads in it were not checked".into());
             let subjects: Vec<_> = before.subjects.into_iter().chain(after.subjects).flatten().collect();
             let world = shared.world();
-            let is_unchanged = |workload: &_| {
-                world.ledger.get(&std::sync::Arc::<crate::model::Workload>::as_ref(workload).name)
-                    == Some(workload)
-            };
+            let is_unchanged = |workload: &Arc<Workload>| world.ledger.get(&workload.name) == Some(workload);
             snapshot
                 .workloads
                 .retain(|workload| is_unchanged(workload) && !subjects.contains(&workload.name));
@@ -142,10 +140,7 @@ fn kernel_findings(hierarchies: &Hierarchies, snapshot: &Snapshot, is_changing: 
 }
 
 pub(super) fn describe_unknown(cgroup: &CgroupPath) -> String {
-    format!(
-        "the cgroup {} is in cgpin's tree, but belongs to no workload",
-        crate::model::Printable(cgroup.as_str())
-    )
+    format!("the cgroup {} is in cgpin's tree, but belongs to no workload", Printable(cgroup.as_str()))
 }
 
 /// What a member makes below its own cgroup is its own affair.

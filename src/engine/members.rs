@@ -6,6 +6,7 @@ use super::Session;
 use super::admit::{Demand, receipt};
 use super::binding::Target;
 use super::revision::{Join, Revision, Subject};
+use super::world::no_such_workload;
 use crate::cgroup::tasks::{self, Occupancy};
 use crate::model::{
     AddMemberRequest, AttachRequest, BindRequest, Caller, Enforcement, Error, EventKind, GrantReply, Id,
@@ -47,7 +48,7 @@ impl Session<'_> {
         self.check_controllers(&trial)?;
         let target = self.resolve(&trial, &member, asked.into())?;
         let mut placed = self.place(Demand::of([&member.resources]), |placer, ledger, supply| {
-            let current = ledger.get(name).ok_or_else(|| super::world::no_such_workload(name))?;
+            let current = ledger.get(name).ok_or_else(|| no_such_workload(name))?;
             placer.add_member(ledger, supply, current, member.clone())
         })?;
         let (index, mut revision) =

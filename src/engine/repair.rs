@@ -67,28 +67,22 @@ impl Session<'_> {
         }
         self.expect_own_writes();
         let tree = self.context().layout.tree.clone();
+        let found: Vec<_> = changes.iter().map(|change| describe(hierarchies, change)).collect();
         for (name, change) in names.iter().zip(&mut changes) {
-            let way_down =
-                if change.path == tree { self.make_tree() } else { offer_controllers(hierarchies, change) };
+            let way_down = if change.path == tree {
+                // This makes the top too, so the plan need not.
+                change.existing = change.wanted;
+                self.make_tree()
+            } else {
+                offer_controllers(hierarchies, change)
+            };
             // Repair kills nothing, so a limit that would is left as it is.
             let obstacle = memory_in_the_way(hierarchies, change).unwrap_or_else(Some);
             if obstacle.is_some() {
                 change.after.retain(|knob| !matches!(knob, Knob::Memory | Knob::Swap));
             }
-            mending
-                .failures
-                .extend(way_down.err().into_iter().chain(obstacle).map(|error| (name.clone(), error)));
-        }
-        // Making the way down may have made the top of the tree, and filled it in.
-        for change in changes.iter_mut().filter(|change| change.path == tree) {
-            let again = Drift::find(hierarchies, [(None, change.clone())].into_iter());
-            let found = describe(hierarchies, change);
-            change.after = Default::default();
-            change.existing = change.wanted;
-            match again.changes.into_iter().next() {
-                Some((_, remaining)) => *change = remaining,
-                None => mending.repairs.extend(found.into_iter().map(|repair| (None, repair))),
-            }
+            let errors = way_down.err().into_iter().chain(obstacle);
+            mending.failures.extend(errors.map(|error| (name.clone(), error)));
         }
         let steps = plan(hierarchies.mounts(), &changes);
         for (step, outcome) in steps.iter().zip(converge(hierarchies, &steps)) {
@@ -100,11 +94,9 @@ impl Session<'_> {
                 .and_then(|(name, _)| name.clone());
             mending.failures.push((name, error));
         }
-        for (name, change) in names.iter().zip(&changes) {
+        for (name, found) in names.iter().zip(found) {
             if mending.failure_of(name.as_ref()).is_none() {
-                mending
-                    .repairs
-                    .extend(describe(hierarchies, change).into_iter().map(|repair| (name.clone(), repair)));
+                mending.repairs.extend(found.into_iter().map(|repair| (name.clone(), repair)));
             }
         }
         mending

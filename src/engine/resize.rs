@@ -1,5 +1,7 @@
 //! `Resize`.
 
+use std::sync::Arc;
+
 use super::Session;
 use super::admit::Demand;
 use super::revision::{Revision, Subject};
@@ -28,7 +30,7 @@ impl Session<'_> {
             demand = Demand::of(wanted.members.iter().map(|member| &member.resources));
         }
         let placed = self.place(demand, |placer, ledger, supply| match ledger.get(name) {
-            Some(latest) if std::sync::Arc::ptr_eq(latest, &current) => {
+            Some(latest) if Arc::ptr_eq(latest, &current) => {
                 placer.resize(ledger, supply, latest, wanted.clone())
             }
             Some(latest) => placer.resize(ledger, supply, latest, patched(latest, request)?),

@@ -1,6 +1,6 @@
 //! What a daemon does between calls: endings, repair and hotplug. At rest it has no timer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use super::health::describe_unknown;
 use super::repair::Mending;
 use super::watches::{Sign, Spot, Watches};
 use crate::cgroup::{Layout, Owner, Version, tree};
-use crate::model::{CgroupPath, CpuSet, Error, Name, Result, Workload};
+use crate::model::{CgroupPath, CpuSet, Error, Event, EventKind, Name, Result, Workload};
 use crate::sys::uevent::Uevents;
 
 /// inotify reports cgpin's own writes too. After any, it is not listened to for this long, so that a
@@ -171,9 +171,7 @@ impl Session<'_> {
         }
         drop(world);
         if is_unknown {
-            self.announce(|| {
-                crate::model::Event::message(crate::model::EventKind::Warning, None, describe_unknown(cgroup))
-            });
+            self.announce(|| Event::message(EventKind::Warning, None, describe_unknown(cgroup)));
         }
         self.engine
             .vigil
@@ -261,8 +259,7 @@ impl Session<'_> {
     /// Has what was repaired, or could not be, checked again after its back-off.
     pub(super) fn retry_soon(&mut self, mending: &Mending) {
         let repaired = mending.repairs.iter().map(|(ward, _)| ward);
-        let wards: std::collections::HashSet<_> =
-            repaired.chain(mending.failures.iter().map(|(ward, _)| ward)).collect();
+        let wards: HashSet<_> = repaired.chain(mending.failures.iter().map(|(ward, _)| ward)).collect();
         wards.into_iter().for_each(|ward| self.retry_later(ward.as_ref()));
     }
 

@@ -12,7 +12,7 @@ use crate::cgroup::{
     Change, Controllers, Failure, Hierarchies, Move, Owner, Step, Trust, apply, fault, observe, plan, tasks,
     tree,
 };
-use crate::model::{CpuSet, Degraded, Error, ErrorKind, Event, EventKind, Result, Workload};
+use crate::model::{CpuSet, Degraded, Error, ErrorKind, Event, EventKind, Result, Update, Workload};
 use crate::state::Entry;
 
 impl Session<'_> {
@@ -136,7 +136,7 @@ impl Session<'_> {
 
         self.engine.is_tree_current &= !impact.outdates_tree;
         if !self.engine.updates.is_empty() {
-            let is_superseded = |old: &crate::model::Update| {
+            let is_superseded = |old: &Update| {
                 impact.updates.iter().any(|new| (&new.name, &new.member) == (&old.name, &old.member))
             };
             self.engine.updates.retain(|old| !is_superseded(old));

@@ -1,7 +1,7 @@
 //! The inotify watches on managed cgroups.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
@@ -87,7 +87,7 @@ impl Watches {
 
     /// Reads the queue. `None` if it was empty.
     pub fn drain(&self) -> Option<Vec<Sign>> {
-        let mut signs = std::collections::HashSet::new();
+        let mut signs = HashSet::new();
         let mut batches = std::iter::from_fn(|| self.inotify.read_events().ok()).take(MAX_READS).peekable();
         batches.peek()?;
         for event in batches.flatten() {
