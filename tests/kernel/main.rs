@@ -10,4 +10,5 @@ mod harness;
 mod limits;
 mod reload;
 mod rights;
+mod run;
 mod watch;

@@ -37,7 +37,13 @@ pub fn read_document(path: &Path) -> Result<Value> {
 }
 
 pub(super) fn parse(text: &str) -> Result<Vec<Value>> {
-    let parsed = if text.trim_start().starts_with(['{', '[']) {
+    // No JSON string spans lines, so a line that starts like a comment is one.
+    let is_comment = |line: &str| ["//", "#"].iter().any(|mark| line.trim_start().starts_with(mark));
+    let code = || text.split_inclusive('\n').map(|line| if is_comment(line) { "\n" } else { line });
+    let is_json =
+        code().map(str::trim).find(|line| !line.is_empty()).is_some_and(|line| line.starts_with(['{', '[']));
+    let parsed = if is_json {
+        let text = &code().collect::<String>();
         // JSON values may follow each other, which YAML does not allow. YAML in turn takes JSON with
         // comments and trailing commas.
         parse_json(text).or_else(|error| parse_yaml(text).map_err(|_| error))
@@ -58,7 +64,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Value>> {
     if !documents.iter().all(Value::is_object) {
         return Err(Error::invalid("it is not YAML or JSON with keys and values"));
     }
-    documents.iter_mut().for_each(drop_nulls);
+    documents.iter_mut().for_each(|document| tidy("", document));
     Ok(documents)
 }
 
@@ -73,21 +79,33 @@ fn parse_yaml(text: &str) -> Result<Vec<Value>> {
     // Without strict booleans, a container named `n` or `on` would lose its name.
     let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
     serde_saphyr::from_str_multiple_with_options(text, options).map_err(|cause| {
-        Error::invalid(format!(
-            "bad YAML: {}",
-            cause.render_with_formatter(&serde_saphyr::UserMessageFormatter)
-        ))
+        let cause = cause.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+        let error = Error::invalid(format!("bad YAML: {cause}"));
+        match text.lines().zip(1..).find(|(line, _)| line.contains('\u{a0}')) {
+            Some((_, number)) => {
+                error.note(format_args!("line {number} has a no-break space; use a plain one"))
+            }
+            None => error,
+        }
     })
 }
 
-/// A key without a value, such as `resources:`, is the same as no key.
-fn drop_nulls(value: &mut Value) {
+/// A key without a value, such as `resources:`, is the same as no key, and `4.0` is `4`.
+fn tidy(key: &str, value: &mut Value) {
     match value {
-        Value::Object(map) => {
-            map.retain(|_, value| !value.is_null());
-            map.values_mut().for_each(drop_nulls);
+        // A label is text, however much it looks like a number.
+        Value::Object(map) if key != "labels" => {
+            // An amount that a template left empty must not change a pod's class in silence.
+            let holds_amounts = ["limits", "requests"].contains(&key);
+            map.retain(|_, value| holds_amounts || !value.is_null());
+            map.iter_mut().for_each(|(key, value)| tidy(key, value));
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(|item| tidy("", item)),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(Ok(whole)) = number.to_string().strip_suffix(".0").map(str::parse::<i64>) {
+                *value = whole.into();
+            }
+        }
         _ => {}
     }
 }
@@ -152,6 +170,7 @@ impl<'de> Deserialize<'de> for Scalar {
         match Value::deserialize(input)? {
             Value::String(text) => Ok(Scalar(text)),
             value @ (Value::Number(_) | Value::Bool(_)) => Ok(Scalar(value.to_string())),
+            Value::Null => Err(de::Error::custom("it has no value; give one, or leave the key out")),
             _ => Err(de::Error::custom("expected a single value")),
         }
     }
@@ -169,6 +188,7 @@ mod tests {
             "---\n# one\na: 1\nempty:\n---\n---\na: n\n...\n",
             "{\"a\": 1}\r\n\r\n{\"a\": \"n\"}",
             "[{\"a\": 1}, {\"a\": \"n\"}]",
+            "// two\n{\"a\": 1.0}\n  # records\n{\"a\": \"n\"}",
             "[{\"a\": 1,}, # two\n {a: n}]",
         ] {
             assert_eq!(parse(text), Ok(vec![json!({"a": 1}), json!({"a": "n"})]), "{text}");
@@ -182,6 +202,7 @@ mod tests {
         });
         for (text, fault) in [
             ("# nothing\n", "no document"),
+            ("a:\u{a0}1\nb: 2", "line 1 has a no-break space"),
             ("words", "keys and values"),
             ("a: 1\na: 2", "line 2"),
             ("{\"a\": 1, \"a\": 2}", "twice"),

@@ -25,7 +25,7 @@ pub struct Metadata {
     name: Scalar,
     namespace: Option<Scalar>,
     #[serde(default)]
-    labels: BTreeMap<String, Scalar>,
+    labels: BTreeMap<String, Option<Scalar>>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -241,9 +241,11 @@ impl Pod {
             let ResourceList { millicores, memory, .. } = spec.overhead;
             workload.overhead = Overhead { millicores: millicores.unwrap_or(0), memory: memory.unwrap_or(0) };
         }
-        let namespace = self.metadata.namespace.iter().map(|namespace| (NAMESPACE_LABEL, namespace));
-        let labels = self.metadata.labels.iter().map(|(key, value)| (key.as_str(), value)).chain(namespace);
-        workload.labels = labels.map(|(key, value)| (key.to_owned(), value.0.clone())).collect();
+        let namespace = self.metadata.namespace.iter().map(|namespace| (NAMESPACE_LABEL, Some(namespace)));
+        let labels =
+            self.metadata.labels.iter().map(|(key, value)| (key.as_str(), value.as_ref())).chain(namespace);
+        workload.labels =
+            labels.map(|(key, value)| (key.to_owned(), value.cloned().unwrap_or_default().0)).collect();
         Ok(workload)
     }
 }

@@ -92,11 +92,22 @@ fn items(document: &Value) -> &[Value] {
     }
 }
 
-/// A workload file may spell sizes as flags do, and leave the quotes off names and lists.
+/// A workload file may spell sizes as flags do, and need not mind which values are quoted.
 fn spell_for_the_api(key: &str, value: &mut Value) -> Result<()> {
     const TEXTS: [&str; 5] = ["name", "exclusiveCpuset", "cpusetCpus", "cpusetMems", "labels"];
+    const NUMBERS: [&str; 9] = [
+        "exclusiveCpus",
+        "millicores",
+        "cpuQuota",
+        "cpuPeriod",
+        "cpuBurst",
+        "cpuWeight",
+        "cpuShares",
+        "claims",
+        "pid",
+    ];
     match (key, &mut *value) {
-        ("hugepages" | "labels", Value::Object(map)) => {
+        ("hugepages" | "labels" | "claims", Value::Object(map)) => {
             map.values_mut().try_for_each(|value| spell_for_the_api(key, value))?;
         }
         (_, Value::Object(map)) => {
@@ -109,6 +120,11 @@ fn spell_for_the_api(key: &str, value: &mut Value) -> Result<()> {
             *value = i64::from(parse_size_limit(text).map_err(|error| error.context(key))?).into();
         }
         ("cpuQuota", Value::String(text)) if text == "max" => *value = Value::from(-1),
+        (_, Value::String(text)) if NUMBERS.contains(&key) => {
+            if let Ok(number) = text.parse::<i64>() {
+                *value = number.into();
+            }
+        }
         (_, Value::Number(_) | Value::Bool(_)) if TEXTS.contains(&key) => *value = value.to_string().into(),
         _ => {}
     }
@@ -128,10 +144,8 @@ mod tests {
     #[test]
     fn a_workload_file_may_spell_values_as_flags_do() {
         let with = |label, resources| json!({"name": "w", "labels": {"memory": label}, "members": [{"resources": resources}]});
-        let friendly =
-            json!({"cpusetMems": 0, "memory": "1g", "cpuQuota": "max", "hugepages": {"2Mi": "4Mi"}});
-        let exact =
-            json!({"cpusetMems": "0", "memory": 1 << 30, "cpuQuota": -1, "hugepages": {"2Mi": 4 << 20}});
+        let friendly = json!({"cpusetMems": 0, "cpuWeight": "5", "memory": "1g", "cpuQuota": "max", "hugepages": {"2Mi": "4Mi"}});
+        let exact = json!({"cpusetMems": "0", "cpuWeight": 5, "memory": 1 << 30, "cpuQuota": -1, "hugepages": {"2Mi": 4 << 20}});
         assert_eq!(json!(workload(with(json!(7), friendly)).unwrap()), {
             let mut expected = with(json!("7"), exact);
             expected["members"][0]["name"] = json!("main");

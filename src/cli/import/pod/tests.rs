@@ -115,6 +115,7 @@ fn what_the_api_server_refuses_is_refused() {
         ("resources: {requests: {hugepages-2Mi: 2Mi}}", "needs an equal limit"),
         ("resources: {limits: {hugepages-3Mi: 3Mi}}", "not a page size"),
         ("resources: {limits: {memory: 1GB}}", "containers[0].resources.limits.memory: bad quantity"),
+        ("resources: {limits: {cpu: }}", "limits.cpu: it has no value"),
         ("resources: {limits: {cpus: 1}}", "\"cpus\" is unknown"),
         ("resources: {limits: {a/b: 0.5}}", "whole number"),
         ("resources: {limit: {cpu: 1}}", "unknown field `limit`"),
