@@ -138,7 +138,12 @@ fn on_terminal(command: &Command) -> (Process, PtyMaster) {
     let terminal =
         nix::fcntl::open(ptsname_r(&keyboard).unwrap().as_str(), flags, nix::sys::stat::Mode::empty());
     let mut leader = under("env --default-signal setsid --ctty", command);
-    (Process::spawn_as_is(leader.stdin(File::from(terminal.unwrap()))), keyboard)
+    (
+        Process::spawn_as_is(
+            leader.stdin(File::from(terminal.unwrap())).stdout(std::process::Stdio::piped()),
+        ),
+        keyboard,
+    )
 }
 
 #[test]
