@@ -1,0 +1,3 @@
+module cgpin
+
+go 1.24
