@@ -15,6 +15,7 @@ mod config;
 mod get;
 mod health;
 mod list;
+mod oci_hook;
 mod release;
 mod reload;
 mod remove_member;
@@ -83,6 +84,8 @@ commands! {
     Config => config,
     /// Read or check a state file offline
     State => state,
+    /// Pin a container, as a hook of runc, crun or Podman
+    OciHook => oci_hook,
 }
 
 const AFTER_HELP: &str = "\

@@ -22,6 +22,8 @@ pub const MAX_RESOURCE_KINDS: usize = 32;
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
 /// A file of Pods, workloads, machines or scenarios, or a KubeletConfiguration.
 pub const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+/// A container's state or config.json.
+pub const MAX_OCI_BYTES: usize = 16 << 20;
 /// A file of sysfs, procfs or cgroupfs.
 pub const MAX_KERNEL_FILE_BYTES: usize = 16 << 20;
 /// One call on the socket.

@@ -51,6 +51,15 @@ impl Process {
             unsafe { libc::syscall(libc::SYS_pidfd_send_signal, self.pidfd.as_raw_fd(), signal, no_info, 0) };
         Errno::result(result).map(drop)
     }
+
+    /// A copy of one of the process's descriptors. It takes the right to trace the process.
+    pub fn duplicate_fd(&self, fd: RawFd) -> nix::Result<OwnedFd> {
+        // SAFETY: pidfd_getfd takes three integers and touches no memory. Its result is close-on-exec.
+        let copy = unsafe { libc::syscall(libc::SYS_pidfd_getfd, self.pidfd.as_raw_fd(), fd, 0) };
+        let copy = RawFd::try_from(Errno::result(copy)?).map_err(|_| Errno::EBADF)?;
+        // SAFETY: the descriptor was just returned to us, and nothing else owns it.
+        Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+    }
 }
 
 impl AsFd for Process {
