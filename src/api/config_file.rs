@@ -25,11 +25,16 @@ pub fn load_config(named: Option<&Path>) -> Result<Option<Config>> {
     }
 }
 
+/// Names the file in the refusal of a configuration that was read from it.
+pub fn blame_config(named: Option<&Path>, error: Error) -> Error {
+    let path = named.unwrap_or(Path::new(paths::CONFIG));
+    if path.exists() { error.context(path.display()) } else { error }
+}
+
 /// Loads a file and checks that it suits `machine`. Needs no privilege and no daemon.
 pub fn check_config(named: Option<&Path>, machine: &Machine) -> Result<Option<Config>> {
     let Some(config) = load_config(named)? else { return Ok(None) };
-    let path = named.unwrap_or(Path::new(paths::CONFIG));
-    Placer::new(machine, &config).map_err(|error| error.context(path.display()))?;
+    Placer::new(machine, &config).map_err(|error| blame_config(named, error))?;
     Ok(Some(config))
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::per_process::PerProcess;
-use super::{Bounds, Change, Empty, Query, Reply, Request, load_config, waited_in_vain};
+use super::{Bounds, Change, Empty, Query, Reply, Request, blame_config, load_config, waited_in_vain};
 use crate::engine::{Engine, Options, Session};
 use crate::model::{Caller, Config, Error, ErrorKind, Result};
 
@@ -94,9 +94,18 @@ impl Embedded {
             config: config.map(Path::to_owned),
             turns: PerProcess::default(),
         };
-        let engine = embedded.open_engine(load_config(config)?, bounds)?;
+        let engine =
+            embedded.open_engine(load_config(config)?, bounds).map_err(|error| embedded.blame(error))?;
         embedded.turns.get().slot().engine = Some(engine);
         Ok(embedded)
+    }
+
+    fn blame(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::InvalidInput {
+            blame_config(self.config.as_deref(), error)
+        } else {
+            error
+        }
     }
 
     fn open_engine(&self, config: Option<Config>, bounds: Bounds<'_>) -> Result<Box<Engine>> {
@@ -114,6 +123,7 @@ impl Embedded {
             Request::Reload(_) => {
                 let config = load_config(self.config.as_deref())?.unwrap_or_default();
                 self.in_session(bounds, |session| session.reload(config.clone()).map(|()| Empty {}.into()))
+                    .map_err(|error| self.blame(error))
             }
             Request::Watch(_) => Err(no_watcher()),
         }

@@ -30,8 +30,9 @@ fn describe(health: &Health) -> String {
         ("Engine:", format!("{engine} {}", health.version)),
         ("Workloads:", health.workloads.to_string()),
     ];
+    let confined = health.confinement.iter().map(|confinement| ("Confined:", confinement.to_string()));
     let problems = health.problems.iter().map(|problem| ("Problem:", problem.clone()));
     let notes = health.notes.iter().map(|note| ("Note:", note.clone()));
-    let lines = facts.into_iter().chain(problems).chain(notes);
+    let lines = facts.into_iter().chain(confined).chain(problems).chain(notes);
     lines.map(|(label, text)| format!("{label:11}{}\n", Printable(&text))).collect()
 }

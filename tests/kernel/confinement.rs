@@ -2,13 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::process::Command;
 
 use cgpin::internals::model::ErrorKind;
 use serde_json::json;
 
 use crate::support::rig::{Rig, Way, assert_refused, patiently, workload};
-use crate::support::service::{ALICE, enter_once, sleeper_of};
+use crate::support::service::{ALICE, sleeper_of};
 use crate::support::{guest, view, write};
 
 /// CAP_DAC_OVERRIDE, CAP_KILL and CAP_SYS_NICE.
@@ -34,14 +33,15 @@ fn every_thread_is_confined_and_health_shows_it() {
     let shown = rig.health().confinement.unwrap();
     assert_eq!(shown.capabilities, ["CAP_DAC_OVERRIDE", "CAP_KILL", "CAP_SYS_NICE"]);
     assert!(shown.seccomp && shown.no_new_privileges && shown.landlock != "off", "{shown:?}");
+    assert!(String::from_utf8_lossy(&rig.cgpin(&["health"]).stdout).contains("seccomp on"));
 
     let _elsewhere = link_config_elsewhere(&rig);
     assert_refused(rig.client().reload(patiently()), ErrorKind::PermissionDenied, &["cgpin.toml"]);
 }
 
 #[test]
-fn each_part_can_be_switched_off() {
-    let Some(guest) = enter_once() else { return };
+fn once_each_part_can_be_switched_off() {
+    let Some(guest) = guest::enter() else { return };
     let config = "[confinement]\ndrop-capabilities = false\nseccomp = false\nlandlock = false";
     let mut rig = Rig::with_config(guest, Way::Served, config);
     let (pid, shown) = (rig.daemon().pid(), rig.health().confinement.unwrap());
@@ -56,8 +56,8 @@ fn each_part_can_be_switched_off() {
 }
 
 #[test]
-fn each_capability_that_it_keeps_is_needed() {
-    let Some(guest) = enter_once() else { return };
+fn once_each_capability_that_it_keeps_is_needed() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, Way::Served);
     let cgroup = guest.make_cgroup("delegated");
     std::os::unix::fs::chown(guest.file(&cgroup, "cpuset.cpus"), Some(ALICE), None).unwrap();
@@ -72,19 +72,15 @@ fn each_capability_that_it_keeps_is_needed() {
     // Each daemon lacks one capability, so it fails one step and passes the one before.
     let mut failed = None;
     for (capability, method, parameters) in steps {
-        let daemon = rig.cgpind();
-        let mut command = Command::new("setpriv");
-        command
-            .arg(format!("--bounding-set=-{capability}"))
-            .arg(daemon.get_program())
-            .args(daemon.get_args());
-        rig.start_daemon(&mut command);
+        rig.restart_under("setpriv", &format!("--bounding-set=-{capability}"));
         if let Some((method, parameters)) = failed.replace((method, parameters.clone())) {
             rig.call::<serde_json::Value>(method, parameters).unwrap();
         }
         let refusal = rig.call::<serde_json::Value>(method, parameters).expect_err(capability);
         assert!(
-            ["ermission denied", "not permitted"].iter().any(|cause| refusal.message().contains(cause)),
+            ["EACCES", "EPERM", "ermission denied", "not permitted"]
+                .iter()
+                .any(|cause| refusal.message().contains(cause)),
             "{refusal}"
         );
     }

@@ -15,12 +15,12 @@ use serde_json::json;
 
 use crate::support::process::Process;
 use crate::support::rig::{CGPIND, Rig, TREE, Way, assert_refused, both_ways, patiently, workload};
-use crate::support::service::{ALICE, GROUP, enter_once, failed_start};
+use crate::support::service::{ALICE, GROUP, failed_start};
 use crate::support::{PATIENCE, guest, read, view, wait_until, write};
 
 #[test]
-fn sigterm_ends_it_cleanly_and_a_client_carries_on_with_its_successor() {
-    let Some(guest) = enter_once() else { return };
+fn once_sigterm_ends_it_cleanly_and_a_client_carries_on_with_its_successor() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, Way::Served);
     let socket = fs::metadata(&rig.socket).unwrap();
     assert_eq!((socket.uid(), socket.mode() & 0o777), (0, 0o660));
@@ -38,8 +38,8 @@ fn sigterm_ends_it_cleanly_and_a_client_carries_on_with_its_successor() {
 }
 
 #[test]
-fn a_start_that_cannot_work_says_why_and_disturbs_nothing() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_start_that_cannot_work_says_why_and_disturbs_nothing() {
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::new(guest, Way::Served);
     let other = rig.directory.path().join("other");
     let socket = rig.socket.to_str().unwrap();
@@ -65,8 +65,8 @@ fn a_start_that_cannot_work_says_why_and_disturbs_nothing() {
 }
 
 #[test]
-fn the_command_lines_rule_embeds_only_while_no_daemon_owns_the_state() {
-    let Some(guest) = enter_once() else { return };
+fn once_the_command_lines_rule_embeds_only_while_no_daemon_owns_the_state() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, Way::Served);
     let locations = Locations { state: Some(rig.state.clone()), ..Locations::default() };
     let choose = || Client::choose(&locations, patiently()).unwrap();
@@ -83,8 +83,8 @@ fn the_command_lines_rule_embeds_only_while_no_daemon_owns_the_state() {
 }
 
 #[test]
-fn queries_and_health_answer_during_a_slow_write() {
-    let Some(guest) = enter_once() else { return };
+fn once_queries_and_health_answer_during_a_slow_write() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, Way::Served);
     let before = rig.admit("a", json!({"exclusiveCpus": 2}));
     let stall = rig.state.with_file_name("stall");
@@ -104,8 +104,8 @@ fn queries_and_health_answer_during_a_slow_write() {
 }
 
 #[test]
-fn a_deferred_change_waits_for_room_until_its_deadline() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_deferred_change_waits_for_room_until_its_deadline() {
+    let Some(guest) = guest::enter() else { return };
     both_ways(guest, |rig| {
         rig.admit("holder", json!({"exclusiveCpus": 10}));
         let request =
@@ -131,8 +131,8 @@ fn a_deferred_change_waits_for_room_until_its_deadline() {
 }
 
 #[test]
-fn a_waiting_admission_fails_when_its_process_has_ended() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_waiting_admission_fails_when_its_process_has_ended() {
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::with_config(guest, Way::Served, "daemon.log-level = 'debug'");
     rig.admit("holder", json!({"exclusiveCpus": 10}));
     let (client, task) = (rig.open_client().unwrap(), Process::sleeper());
@@ -147,8 +147,8 @@ fn a_waiting_admission_fails_when_its_process_has_ended() {
 }
 
 #[test]
-fn it_waits_for_the_lock_file_and_leaves_when_another_wants_it() {
-    let Some(guest) = enter_once() else { return };
+fn once_it_waits_for_the_lock_file_and_leaves_when_another_wants_it() {
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::stopped(guest, Way::Served);
     let path = rig.directory.path().join("lock");
     let lock = File::create(&path).unwrap();
@@ -171,8 +171,8 @@ fn it_waits_for_the_lock_file_and_leaves_when_another_wants_it() {
 }
 
 #[test]
-fn the_service_manager_passes_the_socket_and_hears_of_each_phase() {
-    let Some(guest) = enter_once() else { return };
+fn once_the_service_manager_passes_the_socket_and_hears_of_each_phase() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::stopped(guest, Way::Served);
     let path = rig.directory.path().join("notify");
     let manager = UnixDatagram::bind(&path).unwrap();
@@ -207,7 +207,7 @@ fn the_service_manager_passes_the_socket_and_hears_of_each_phase() {
 
 #[test]
 fn on_v2_nothing_wakes_it_at_rest() {
-    let Some(guest) = guest::enter().filter(|guest| guest.is_v2()) else { return };
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, Way::Served);
     let members = [json!({"resources": {"exclusiveCpus": 2}})];
     rig.try_admit(json!({"name": "a", "autoRelease": true, "members": members})).unwrap();

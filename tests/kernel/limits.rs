@@ -6,12 +6,12 @@ use cgpin::internals::model::ErrorKind;
 use serde_json::json;
 
 use crate::support::rig::{Rig, Way, assert_refused, patiently};
-use crate::support::service::{ALICE, BOB, GROUP, as_user, enter_once};
-use crate::support::wait_until;
+use crate::support::service::{ALICE, BOB, GROUP, as_user};
+use crate::support::{guest, wait_until};
 
 #[test]
-fn one_users_connections_leave_room_for_the_others() {
-    let Some(guest) = enter_once() else { return };
+fn once_one_users_connections_leave_room_for_the_others() {
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::for_users(guest, "limits.connections-per-user = 2");
     let connect = |uid| {
         as_user(uid, GROUP, || {
@@ -31,13 +31,10 @@ fn limit_descriptors(pid: u32, soft: u32) {
 }
 
 #[test]
-fn connections_never_take_the_descriptors_that_the_engine_needs() {
-    let Some(guest) = enter_once() else { return };
+fn once_connections_never_take_the_descriptors_that_the_engine_needs() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::stopped(guest, Way::Served);
-    let daemon = rig.cgpind();
-    rig.start_daemon(
-        Command::new("prlimit").arg("--nofile=160").arg(daemon.get_program()).args(daemon.get_args()),
-    );
+    rig.restart_under("prlimit", "--nofile=160");
     let crowd: Vec<_> = (0..200).map(|_| rig.open_client().unwrap()).collect();
     assert_refused(crowd[199].list(patiently()), ErrorKind::LimitExceeded, &["limit on open files"]);
     rig.admit("a", json!({"exclusiveCpus": 2}));
@@ -45,8 +42,8 @@ fn connections_never_take_the_descriptors_that_the_engine_needs() {
 }
 
 #[test]
-fn without_descriptors_it_refuses_cleanly_and_then_recovers() {
-    let Some(guest) = enter_once() else { return };
+fn once_without_descriptors_it_refuses_cleanly_and_then_recovers() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, Way::Served);
     let pid = rig.daemon().pid();
     limit_descriptors(pid, 3);

@@ -8,16 +8,16 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::support::rig::{Rig, TREE, Way, assert_refused, both_ways, patiently};
-use crate::support::service::{enter_once, failed_start};
-use crate::support::{read, wait_until, write};
+use crate::support::service::failed_start;
+use crate::support::{guest, read, wait_until, write};
 
 fn reserved(rig: &Rig) -> String {
     rig.machine().reserved_cpus.to_string()
 }
 
 #[test]
-fn a_good_file_applies_live_and_a_bad_one_changes_nothing() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_good_file_applies_live_and_a_bad_one_changes_nothing() {
+    let Some(guest) = guest::enter() else { return };
     both_ways(guest, |rig| {
         let grant = rig.admit("a", json!({"exclusiveCpuset": "4-5"}));
         rig.reconfigure("cpu.reserved = '0-1'");
@@ -25,6 +25,9 @@ fn a_good_file_applies_live_and_a_bad_one_changes_nothing() {
         for (text, cause) in [("cpu.reservd = '0'", "reservd"), ("cpu.reserved = '99'", "99")] {
             write(&rig.config, text);
             let words = [cause, rig.config.to_str().unwrap()];
+            if rig.way == Way::Embedded {
+                assert_refused(rig.open_client(), ErrorKind::InvalidInput, &words);
+            }
             assert_refused(rig.client().reload(patiently()), ErrorKind::InvalidInput, &words);
             assert_eq!(reserved(rig), "0-1");
         }
@@ -33,8 +36,8 @@ fn a_good_file_applies_live_and_a_bad_one_changes_nothing() {
 }
 
 #[test]
-fn sighup_reads_a_replaced_file_and_health_tells_what_did_not_apply() {
-    let Some(guest) = enter_once() else { return };
+fn once_sighup_reads_a_replaced_file_and_health_tells_what_did_not_apply() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, Way::Served);
     let mut replace = |text: &str, note: &str| {
         let draft = rig.config.with_extension("new");
@@ -57,8 +60,8 @@ fn with_data_dir(rig: &Rig) -> Command {
 }
 
 #[test]
-fn a_bad_file_at_start_gives_way_to_the_last_one_that_passed_its_trial() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_bad_file_at_start_gives_way_to_the_last_one_that_passed_its_trial() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::stopped(guest, Way::Served);
     let (saved, proven) = (
         rig.directory.path().join("data/last-known-good.toml"),
@@ -83,8 +86,8 @@ fn a_bad_file_at_start_gives_way_to_the_last_one_that_passed_its_trial() {
 }
 
 #[test]
-fn a_trial_does_not_pass_while_the_machine_is_unhealthy() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_trial_does_not_pass_while_the_machine_is_unhealthy() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::stopped(guest, Way::Served);
     rig.start_daemon(&mut with_data_dir(&rig));
     rig.admit("a", json!({"exclusiveCpuset": "4-5"}));
@@ -99,8 +102,8 @@ fn a_trial_does_not_pass_while_the_machine_is_unhealthy() {
 }
 
 #[test]
-fn without_a_known_good_file_only_a_host_that_has_run_starts() {
-    let Some(guest) = enter_once() else { return };
+fn once_without_a_known_good_file_only_a_host_that_has_run_starts() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::stopped(guest, Way::Served);
     write(&rig.config, "colour = 1");
     let (status, said) = failed_start(&mut with_data_dir(&rig));

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::support::process::Process;
 use crate::support::rig::{CGPIN, Rig, Way, assert_refused, patiently, workload};
-use crate::support::service::{ALICE, BOB, GROUP, as_user, enter_once, next_event, sleeper_of};
+use crate::support::service::{ALICE, BOB, GROUP, as_user, next_event, sleeper_of};
 use crate::support::{MIB, guest, view, wait_until};
 
 const ALICES_RIGHTS: &str = "[users.4001]\nworkloads = 2\nexclusive-cpus = 4\nmillicores = 1000\nmemory = '256Mi'\n\
@@ -47,8 +47,8 @@ fn pinned(cpus: u32) -> Value {
 }
 
 #[test]
-fn the_group_reaches_the_socket_and_totals_hold_its_members() {
-    let Some(guest) = enter_once() else { return };
+fn once_the_group_reaches_the_socket_and_totals_hold_its_members() {
+    let Some(guest) = guest::enter() else { return };
     let _pool = guest.hugepages(0, 2 * MIB, 4);
     let rig = Rig::for_users(guest, ALICES_RIGHTS);
     assert_refused(as_user(ALICE, ALICE, || rig.open_client()), PermissionDenied, &["group"]);
@@ -81,8 +81,8 @@ fn the_group_reaches_the_socket_and_totals_hold_its_members() {
 }
 
 #[test]
-fn a_user_sees_and_changes_only_own_workloads_and_has_none_of_roots_powers() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_user_sees_and_changes_only_own_workloads_and_has_none_of_roots_powers() {
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::for_users(guest, &format!("{ALICES_RIGHTS}[users.4002]\nsee-all = true"));
     let (alice, bob) = (User::connect(&rig, ALICE), User::connect(&rig, BOB));
     rig.admit("early", json!({}));
@@ -152,8 +152,8 @@ fn a_user_moves_only_own_processes_and_only_from_allowed_cgroups() {
 }
 
 #[test]
-fn a_process_that_changes_its_user_during_the_move_is_moved_back() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_process_that_changes_its_user_during_the_move_is_moved_back() {
+    let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::for_users(guest, ALICES_RIGHTS);
     User::connect(&rig, ALICE).admit("a", pinned(2)).unwrap();
     let stall = rig.state.with_file_name("stall");
@@ -180,8 +180,8 @@ fn a_process_that_changes_its_user_during_the_move_is_moved_back() {
 }
 
 #[test]
-fn a_pid_from_another_namespace_is_translated_or_refused() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_pid_from_another_namespace_is_translated_or_refused() {
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::new(guest, Way::Served);
     let cpus = rig.admit("a", pinned(2)).exclusive_cpus.to_string();
     // The shell is PID 1 there. It becomes the caller, with PID 2 as its child.

@@ -5,12 +5,12 @@ use cgpin::internals::model::{ErrorKind, EventKind};
 use serde_json::json;
 
 use crate::support::rig::{Rig, Way, assert_refused, cgroup, patiently};
-use crate::support::service::{enter_once, next_event};
-use crate::support::write;
+use crate::support::service::next_event;
+use crate::support::{guest, write};
 
 #[test]
-fn a_snapshot_is_followed_by_every_change_in_order() {
-    let Some(guest) = enter_once() else { return };
+fn once_a_snapshot_is_followed_by_every_change_in_order() {
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::new(guest, Way::Served);
     let first = rig.admit("first", json!({"exclusiveCpuset": "14-15"}));
     let mut watch = rig.client().watch(patiently()).unwrap();
@@ -45,9 +45,9 @@ fn a_snapshot_is_followed_by_every_change_in_order() {
 }
 
 #[test]
-fn a_watcher_that_stops_reading_holds_nobody_up_and_is_told_what_it_missed() {
+fn once_a_watcher_that_stops_reading_holds_nobody_up_and_is_told_what_it_missed() {
     const ROUNDS: u64 = 12;
-    let Some(guest) = enter_once() else { return };
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::new(guest, Way::Served);
     let mut watch = rig.client().watch(patiently()).unwrap();
     let labels: serde_json::Map<_, _> =
@@ -63,8 +63,8 @@ fn a_watcher_that_stops_reading_holds_nobody_up_and_is_told_what_it_missed() {
 }
 
 #[test]
-fn the_embedded_engine_says_that_it_has_no_events() {
-    let Some(guest) = enter_once() else { return };
+fn once_the_embedded_engine_says_that_it_has_no_events() {
+    let Some(guest) = guest::enter() else { return };
     let rig = Rig::new(guest, Way::Embedded);
     assert_refused(rig.client().watch(patiently()), ErrorKind::Unsupported, &["cgpind"]);
 }

@@ -9,7 +9,7 @@ use cgpin::internals::api::{Watch, WatchItem};
 use cgpin::internals::model::Event;
 use nix::unistd::{Gid, Uid, setegid, seteuid};
 
-use super::guest::{self, Guest, Mode};
+use super::guest::Guest;
 use super::process::Process;
 use super::rig::{Rig, Way, patiently};
 use super::{wait_for, write};
@@ -18,12 +18,6 @@ use super::{wait_for, write};
 pub const GROUP: u32 = 4000;
 pub const ALICE: u32 = 4001;
 pub const BOB: u32 = 4002;
-
-/// Opens a test that does not depend on the cgroup version, and so runs in one guest only.
-#[track_caller]
-pub fn enter_once() -> Option<Guest> {
-    guest::enter().filter(|guest| guest.mode == Mode::Hybrid)
-}
 
 /// Runs `act` with a user's effective ids, which a connection made meanwhile keeps.
 pub fn as_user<T>(uid: u32, gid: u32, act: impl FnOnce() -> T) -> T {
@@ -66,6 +60,14 @@ impl Rig {
         let rig = Rig::with_config(guest, Way::Served, &format!("daemon.socket-group = '{GROUP}'\n{config}"));
         fs::set_permissions(rig.directory.path(), Permissions::from_mode(0o755)).unwrap();
         rig
+    }
+
+    /// Replaces the daemon with one that `program` starts, given `option`.
+    #[track_caller]
+    pub fn restart_under(&mut self, program: &str, option: &str) {
+        let (daemon, mut command) = (self.cgpind(), Command::new(program));
+        command.arg(option).arg(daemon.get_program()).args(daemon.get_args());
+        self.start_daemon(command.stderr(fs::File::options().append(true).open(&self.log).unwrap()));
     }
 
     /// Puts a configuration in force.
