@@ -12,6 +12,7 @@ use clap::{Args, FromArgMatches};
 use super::global::PATIENCE;
 use super::import::{Manifest, parse_duration};
 use crate::api::Bounds;
+use crate::model::limits::MAX_WAIT_MS;
 use crate::model::{
     Alignment, CgroupPath, CoreKind, CpuOption, CpuSet, Error, ErrorKind, Id, Limit, MemberSpec, Name,
     NodeOrder, NodeSet, PageSize, PodRules, Policy, Quoted, Resources, Result, Role, Scope, Workload,
@@ -199,7 +200,7 @@ pub fn validate(spec: &WorkloadSpec) -> Result<()> {
 #[derive(Args)]
 pub struct WaitFlag {
     /// If there is no room now, wait this long for it: 30s, 5m or 1h30m
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration, help_heading = None)]
+    #[arg(long, value_name = "DURATION", value_parser = parse_wait, help_heading = None)]
     wait: Option<Duration>,
 }
 
@@ -322,6 +323,11 @@ fn parse_count<T: FromStr>(text: &str) -> Result<T> {
 
 pub fn parse_size_limit(text: &str) -> Result<Limit> {
     Limit::parse_with(text, parse_size)
+}
+
+fn parse_wait(text: &str) -> Result<Duration> {
+    let wait = Some(parse_duration(text)?).filter(|wait| *wait <= Duration::from_millis(MAX_WAIT_MS));
+    wait.ok_or_else(|| Error::invalid("the longest wait is 24h"))
 }
 
 fn parse_hugepages(text: &str) -> Result<(PageSize, u64)> {

@@ -22,6 +22,7 @@ fn bad_input_is_named_before_any_call() {
         ("admit a --exclusive-cpus 1 --cpuset-cpus 1", "--exclusive-cpus and --cpuset-cpus exclude"),
         ("admit a --cpu-weight 10001", "--cpu-weight is 10001"),
         ("admit a --align tight", "single-numa-node"),
+        ("admit a --wait 25h", "the longest wait"),
         ("admit a --wait soon", "bad duration"),
         ("admit -f pod.yaml --cpus 1", "cannot be used with"),
         ("admit -f pod.yaml -f pod.json", "db is in the files twice"),
