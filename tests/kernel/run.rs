@@ -71,6 +71,8 @@ fn the_grant_lasts_as_long_as_its_processes_and_no_longer() {
             kill(survivor, Signal::SIGKILL).unwrap();
             wait_until("the grant ends", || rig.names().is_empty());
         }
+        // A listing hides an ended workload at once. On v1 the daemon removes it at its next poll.
+        wait_until("its cgroups are gone", || rig.findings().is_empty());
         rig.check();
     });
 }
