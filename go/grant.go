@@ -74,8 +74,10 @@ type MemberGrant struct {
 	// ExclusiveCPUs is empty on the shared pool.
 	ExclusiveCPUs IDSet `json:"exclusiveCpus"`
 	// PinnedMems is empty if memory is not pinned.
-	PinnedMems IDSet  `json:"pinnedMems"`
-	Values     Values `json:"values"`
+	PinnedMems IDSet `json:"pinnedMems"`
+	// Alignment is the strictest policy that the placement meets, and empty if nothing is pinned.
+	Alignment Align  `json:"alignment,omitzero"`
+	Values    Values `json:"values"`
 	// BindingID tells this binding to a cgroup from any other.
 	BindingID string `json:"bindingId,omitzero"`
 	Cgroup    string `json:"cgroup,omitzero"`

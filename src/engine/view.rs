@@ -36,6 +36,7 @@ fn member_grant_of(layout: &Layout, pool: &CpuSet, workload: &Workload, member: 
         resources: member.resources.clone(),
         exclusive_cpus: member.placement.cpus.clone(),
         pinned_mems: member.placement.mems.clone(),
+        alignment: member.placement.alignment,
         values: member_values(layout, pool, workload, member),
         binding_id: binding.map(|binding| binding.id),
         cgroup: binding.map(|binding| binding.cgroup.clone()),

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CgroupPath, CpuSet, Enforcement, Id, Limit, Machine, Name, NodeSet, Overhead, PageSize, PodRules, Policy,
-    Resources, Role, is_default, word_enum,
+    Alignment, CgroupPath, CpuSet, Enforcement, Id, Limit, Machine, Name, NodeSet, Overhead, PageSize,
+    PodRules, Policy, Resources, Role, is_default, word_enum,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -50,6 +50,9 @@ pub struct MemberGrant {
     pub exclusive_cpus: CpuSet,
     /// Empty if memory is not pinned.
     pub pinned_mems: NodeSet,
+    /// The strictest policy that the placement meets; absent if nothing is pinned.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub alignment: Option<Alignment>,
     pub values: Values,
     #[serde(default, skip_serializing_if = "is_default")]
     pub binding_id: Option<Id>,
