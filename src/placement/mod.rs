@@ -107,6 +107,7 @@ impl Placer {
         member: Member,
     ) -> Result<Workload> {
         let mut wanted = workload.clone();
+        wanted.members.reserve_exact(1);
         wanted.members.push(member);
         wanted.validate()?;
         // The other members can be removed, so they make no refusal final.
