@@ -23,7 +23,7 @@ pub fn check(uid: u32, rights: &UserRights, change: &Change, ledger: &Ledger) ->
         });
     }
     let wanted = match (change, current) {
-        (Change::Admit(request), _) => admitted(&request.workload, uid)?,
+        (Change::Admit(request), _) => admitted(request, uid)?,
         (Change::AddMember(request), Some(current)) => with_member(current, &request.member)?,
         (Change::Resize(request), Some(current)) => patched(current, request)?,
         // The engine will say that there is no such workload.
@@ -45,7 +45,14 @@ fn check_own(member: &MemberSpec) -> Result<()> {
     }
 }
 
-fn admitted(spec: &WorkloadSpec, uid: u32) -> Result<Workload> {
+fn admitted(request: &AdmitRequest, uid: u32) -> Result<Workload> {
+    let spec = &request.workload;
+    // Each process costs the daemon a descriptor for as long as the call waits.
+    if request.wait_ms > 0 && spec.members.iter().filter(|member| member.pid.is_some()).count() > 1 {
+        return Err(Error::limit_exceeded(
+            "a user's call with waitMs names at most one process; attach the others",
+        ));
+    }
     spec.members.iter().try_for_each(check_own)?;
     if let Some(enforcement @ (Enforcement::Adopted | Enforcement::External)) = spec.enforcement {
         return Err(roots_alone(&format!("{enforcement} enforcement")));
@@ -146,6 +153,16 @@ mod tests {
         ] {
             expect("Admit", admission(json!({}), whole), refusal);
         }
+    }
+
+    #[test]
+    fn a_waiting_admission_holds_one_process_at_most() {
+        let members = json!([{"name": "a", "pid": 5}, {"name": "b", "pid": 6}]);
+        let mut call =
+            admission(json!({}), json!({"members": members, "limits": {"memory": MIB, "millicores": 10}}));
+        expect("Admit", call.clone(), "");
+        call["waitMs"] = 1.into();
+        expect("Admit", call, "LimitExceeded");
     }
 
     #[test]

@@ -88,33 +88,34 @@ impl Server {
         let Some(mut backend) = hub.backend.take() else { return };
         while let Some(job) = hub.queue.pop_front() {
             drop(hub);
-            let tend_at = self.run_job(backend.as_mut(), job).or_else(|| backend.wake_at());
+            self.run_job(backend.as_mut(), job);
+            let wake_at = backend.wake_at();
             hub = self.hub();
-            hub.timers.tend = tend_at;
+            hub.timers.tend = hub.timers.tend_again.or(wake_at);
             self.schedule(&mut hub);
         }
         hub.backend = Some(backend);
     }
 
-    /// Gives a time to tend the backend that overrides its own.
-    fn run_job(&self, backend: &mut dyn Backend, job: Job) -> Option<Instant> {
+    fn run_job(&self, backend: &mut dyn Backend, job: Job) {
         match job {
             Job::Start => self.spread(&backend.take_events(), true),
             Job::Change(pending) if pending.is_orphaned() => self.abandon(pending),
             Job::Change(pending) => self.change(backend, pending),
             Job::Reload(link) => self.reload(backend, link),
             Job::Snapshot(watcher) => self.send_snapshot(watcher),
-            Job::Tend => {
-                let outcome = backend.tend();
-                self.spread(&backend.take_events(), true);
-                if let Err(error) = outcome {
-                    log::write(LogLevel::Error, "tend", &[("message", &error)]);
-                    return Some(Instant::now() + TEND_PAUSE);
-                }
-                self.wake.iter().for_each(|fd| self.rearm(fd, WAKE));
-            }
+            Job::Tend => self.tend(backend),
         }
-        None
+    }
+
+    fn tend(&self, backend: &mut dyn Backend) {
+        let outcome = backend.tend();
+        self.spread(&backend.take_events(), true);
+        self.hub().timers.tend_again = outcome.is_err().then(|| Instant::now() + TEND_PAUSE);
+        match outcome {
+            Ok(()) => self.wake.iter().for_each(|fd| self.rearm(fd, WAKE)),
+            Err(error) => log::write(LogLevel::Error, "tend", &[("message", &error)]),
+        }
     }
 
     fn change(&self, backend: &mut dyn Backend, mut pending: Pending) {

@@ -48,6 +48,7 @@ pub struct Books {
     pub events: Vec<Event>,
     pub is_blocked: bool,
     pub tended: u32,
+    pub fails_to_tend: bool,
     pub wake_at: Option<Instant>,
 }
 
@@ -98,6 +99,9 @@ impl Backend for Arc<Shared> {
     }
 
     fn tend(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.books().fails_to_tend) {
+            return Err(Error::state("the disk is full"));
+        }
         let woken = self.wake.read().is_ok();
         let mut books = self.books();
         books.tended += u32::from(woken || books.wake_at.take_if(|time| *time <= Instant::now()).is_some());

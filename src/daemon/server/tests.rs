@@ -171,6 +171,16 @@ fn the_backend_is_tended_when_its_descriptor_or_its_time_says_so() {
     wait_until(|| running.server.timer.get().unwrap().is_none());
 }
 
+#[test]
+fn a_failure_to_tend_is_retried_whatever_comes_in_between() {
+    let running = Running::start();
+    running.shared.books().fails_to_tend = true;
+    running.shared.wake.write(1).unwrap();
+    wait_until(|| !running.shared.books().fails_to_tend);
+    running.client().release(&release("a"), patient()).unwrap();
+    wait_until(|| running.shared.books().tended == 1);
+}
+
 fn is_readable(watch: &Watch) -> bool {
     poll(&mut [PollFd::new(watch.as_fd(), PollFlags::POLLIN)], 0u8).unwrap() == 1
 }

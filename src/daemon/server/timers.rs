@@ -11,6 +11,8 @@ use crate::daemon::{log, notify};
 #[derive(Debug, Default)]
 pub struct Timers {
     pub tend: Option<Instant>,
+    /// After a failure to tend, this stands in for the backend's time and descriptor.
+    pub tend_again: Option<Instant>,
     /// The next try of the parked changes.
     pub retry: Option<Instant>,
     /// No resting connection runs out of time before this.
