@@ -83,6 +83,16 @@ impl<'a> Writer<'a> {
             }
             Action::Write(knob, value) => self.write(step, *knob, value),
             Action::Join(pid) => self.join(step.mount, &step.path, *pid),
+            Action::SetProperties(unit, values) => {
+                // A call that fails may have been carried out all the same.
+                self.wrote = true;
+                match self.hierarchies.systemd().map(|systemd| systemd.set(unit, values)).transpose()? {
+                    Some(false) if !step.may_vanish => {
+                        Err(Error::not_found(format!("the unit {unit} has ended; start it again")))
+                    }
+                    _ => Ok(()),
+                }
+            }
         }
     }
 

@@ -7,19 +7,21 @@ use nix::errno::Errno;
 use nix::unistd::{SysconfVar, sysconf};
 
 use super::dir::{Dir, is_gone};
+use super::systemd::Systemd;
 use super::{Controller, Controllers, MountId, Mounts, Version, mounts};
 use crate::model::{CgroupMode, CgroupPath, CgroupReport, Error, Printable, Result};
 
 /// The mounted hierarchies that have the controllers cgpin uses. Opening them needs no privilege.
 ///
 /// On a hybrid host these are the v1 ones. The v2 hierarchy beside them is how systemd tracks
-/// processes, and cgpin leaves it alone.
+/// processes, which is the business of [`Systemd`].
 #[derive(Debug)]
 pub struct Hierarchies {
     mode: CgroupMode,
     mounts: Mounts,
     open: [Option<Mount>; 4],
     page_bytes: u64,
+    systemd: Option<Systemd>,
 }
 
 #[derive(Debug)]
@@ -75,6 +77,7 @@ impl Hierarchies {
             mounts: Mounts { version, by_controller },
             open,
             page_bytes: page_bytes.unwrap_or(4096),
+            systemd: Systemd::discover(mode),
         })
     }
 
@@ -88,6 +91,11 @@ impl Hierarchies {
 
     pub fn mounts(&self) -> Mounts {
         self.mounts
+    }
+
+    /// The manager of these hierarchies, on a host that was booted with systemd.
+    pub fn systemd(&self) -> Option<&Systemd> {
+        self.systemd.as_ref()
     }
 
     pub fn version(&self) -> Version {

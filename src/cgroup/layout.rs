@@ -7,6 +7,7 @@
 //!
 //! The prefixes keep a name such as `tasks` or `cpu.max` apart from the kernel's files.
 
+use super::systemd::UnitChange;
 use super::values::{member_values, workload_values};
 use super::{Controller, Controllers, Knob, Mark, Mounts, Settings, Value, Version};
 use crate::model::{
@@ -55,6 +56,8 @@ pub struct Node {
     /// The hierarchies in which it exists.
     pub mounts: Controllers,
     pub settings: Settings,
+    /// The unit whose properties must follow the settings.
+    pub unit: Option<Box<UnitChange>>,
 }
 
 impl Layout {
@@ -98,7 +101,7 @@ impl Layout {
             settings
                 .retain(|knob| knob.controller().is_none_or(|controller| self.controllers.has(controller)));
             let mounts = self.mounts.holding(self.controllers);
-            Node { path, owner: Owner::Cgpin, is_parent, is_flexible: false, mounts, settings }
+            Node { path, owner: Owner::Cgpin, is_parent, is_flexible: false, mounts, settings, unit: None }
         };
         let mut top = node(self.tree.clone(), true, self.online.clone(), self.controllers);
         if self.mounts.version == Version::V2 {
@@ -153,6 +156,7 @@ impl Layout {
                     is_flexible: member.is_shared() && !pins_memory,
                     mounts: self.mounts.holding(used),
                     settings,
+                    unit: UnitChange::of(binding),
                 }
             }
         };
@@ -191,7 +195,7 @@ impl Layout {
             }
         }
         let mounts = self.mounts.holding(controllers);
-        Node { path, owner: Owner::Cgpin, is_parent: false, is_flexible: false, mounts, settings }
+        Node { path, owner: Owner::Cgpin, is_parent: false, is_flexible: false, mounts, settings, unit: None }
     }
 
     fn settings(&self, values: Values, controllers: Controllers) -> Settings {
@@ -286,7 +290,7 @@ impl Layout {
         for (index, asked) in spec.members.iter().enumerate() {
             let own = Layout::example(Version::V2).member_path(&workload, &asked.name);
             let member = &mut workload.members[index];
-            member.binding = Some(Binding { id, cgroup: asked.cgroup.clone().unwrap_or(own), unit: None });
+            member.binding = Some(Binding::new(id, asked.cgroup.clone().unwrap_or(own)));
             if asked.resources.exclusive_count() > 0 {
                 member.placement.cpus = cpus.parse().unwrap();
             }

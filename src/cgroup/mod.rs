@@ -14,6 +14,7 @@ mod mark;
 mod mounts;
 mod observe;
 mod plan;
+pub mod systemd;
 pub mod tasks;
 pub mod tree;
 pub mod usage;

@@ -5,6 +5,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use cgroups_rs::fs::hierarchies::{UNIFIED_MOUNTPOINT, is_cgroup2_unified_mode, mountinfo_self};
+use cgroups_rs::systemd::utils::expand_slice;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 
 use super::{Controller, Controllers};
@@ -44,6 +45,11 @@ pub fn v1() -> Vec<V1Mount> {
         }
     }
     found
+}
+
+/// A slice's cgroup below systemd's root: `a.slice/a-b.slice` for `a-b.slice`.
+pub fn slice_path(slice: &str) -> String {
+    expand_slice(slice).map_or_else(|_| slice.to_owned(), |path| path.trim_start_matches('/').to_owned())
 }
 
 /// mountinfo writes a space as `\040`, and cgroups-rs leaves it so.

@@ -160,6 +160,7 @@ fn add_with_nested(hierarchies: &Hierarchies, change: Change, changes: &mut Vec<
             may_vanish: true,
             before,
             after,
+            unit: None,
             ..*parent
         };
         changes.push(child);

@@ -40,7 +40,8 @@ pub fn occupancy(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<Occup
             Some(_) => return Ok(Occupancy::Populated),
         }
     }
-    Ok(occupancy)
+    // A unit may have no cgroup in either, or none that its newest processes are in.
+    hierarchies.systemd().map_or(Ok(occupancy), |systemd| Ok(systemd.occupancy(cgroup)?.max(occupancy)))
 }
 
 /// Whether any task has ever run in a cgroup. Only v2 can tell.

@@ -3,6 +3,7 @@
 //! These cgroups are not cgpin's. It only ever adds to them (a controller, or a set where there was
 //! none), which takes nothing from their tasks, and so it does not undo that.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 
 use nix::errno::Errno;
@@ -21,12 +22,20 @@ pub const OWN_LEAF: &str = "supervisor";
 
 /// Where the tree lies unless the configuration says otherwise.
 pub fn default_path(hierarchies: &Hierarchies) -> CgroupPath {
-    hierarchies.top(hierarchies.mounts().all().iter().next().unwrap_or(Mounts::UNIFIED)).child("cgpin")
+    match hierarchies.systemd() {
+        Some(systemd) => systemd.tree(),
+        None => hierarchies
+            .top(hierarchies.mounts().all().iter().next().unwrap_or(Mounts::UNIFIED))
+            .child("cgpin"),
+    }
 }
 
 /// Makes the top of the tree, with as many controllers as can be had. Gives those, and why each of the
 /// others could not.
 pub fn make(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<(Controllers, Vec<(Controller, Error)>)> {
+    if let Some(systemd) = hierarchies.systemd().filter(|systemd| systemd.tree() == *tree) {
+        systemd.delegate_tree(hierarchies)?;
+    }
     let mounts = hierarchies.mounts();
     if mounts.version == Version::V2 {
         make_lineage(hierarchies, Mounts::UNIFIED, tree)?;
@@ -57,7 +66,7 @@ pub fn make(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<(Controllers
     Ok((controllers, failures))
 }
 
-fn make_lineage(hierarchies: &Hierarchies, mount: MountId, cgroup: &CgroupPath) -> Result<()> {
+pub(super) fn make_lineage(hierarchies: &Hierarchies, mount: MountId, cgroup: &CgroupPath) -> Result<()> {
     for pair in hierarchies.lineage(mount, cgroup).windows(2) {
         let [parent, child] = pair else { continue };
         match hierarchies.open(mount, parent).and_then(|dir| dir.make_child(child.file_name())) {
@@ -159,6 +168,14 @@ fn vacate(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<()> {
              move its processes to a cgroup below it"
         )));
     }
+    move_to_leaf(hierarchies, cgroup, pids)
+}
+
+pub(super) fn move_to_leaf(
+    hierarchies: &Hierarchies,
+    cgroup: &CgroupPath,
+    pids: BTreeSet<i32>,
+) -> Result<()> {
     let leaf = cgroup.child(OWN_LEAF);
     for pid in pids {
         make_lineage(hierarchies, Mounts::UNIFIED, &leaf)?;

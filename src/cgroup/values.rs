@@ -1,6 +1,6 @@
 //! What a member's cgroup, and a workload's, should hold. Pure, and the same on v1 and v2.
 
-use super::Layout;
+use super::{Layout, systemd};
 use crate::model::{
     Bandwidth, CpuSet, DEFAULT_PERIOD_US, Enforcement, Limit, MAX_QUOTA_US, MIN_QUOTA_US, Member, PageSize,
     Resources, Shares, Values, Workload, peak,
@@ -16,12 +16,14 @@ pub fn member_values(layout: &Layout, pool: &CpuSet, workload: &Workload, member
         let bytes = if workload.enforcement == Enforcement::Own { named.unwrap_or(0) } else { named? };
         Some((size, Limit::At(bytes)))
     });
+    let is_unit = member.binding.as_ref().is_some_and(|binding| binding.unit.is_some());
+    let bandwidth = resources.bandwidth().map(|asked| if is_unit { systemd::keepable(asked) } else { asked });
     Values {
         cpus: member_cpus(layout, pool, member),
         mems: if pinned.is_empty() { layout.mems.clone() } else { pinned },
         cpu_burst: resources.cpu_burst,
         hugepages: hugepages.collect(),
-        ..limit_values(resources.bandwidth(), resources.shares(), resources.memory.zip(resources.swap()))
+        ..limit_values(bandwidth, resources.shares(), resources.memory.zip(resources.swap()))
     }
 }
 

@@ -6,7 +6,7 @@ use crate::cgroup::tasks::{self, Occupancy};
 use crate::cgroup::{Controller, Controllers, Hierarchies, Layout, Move, Version};
 use crate::model::{
     Binding, CgroupPath, CpuSet, Enforcement, Error, Member, MemberSpec, Name, Resources, Result, Role,
-    Workload, WorkloadSpec, check_text,
+    Workload, WorkloadSpec,
 };
 use crate::placement::start_member;
 use crate::sys::process::Process;
@@ -29,8 +29,8 @@ impl<'a> From<&'a MemberSpec> for Target<'a> {
 /// A target that was found to exist and to be free.
 #[derive(Default)]
 pub(super) struct Resolved {
-    /// The cgroup to adopt, and the unit that owns it.
-    adopted: Option<(CgroupPath, Option<String>)>,
+    /// The cgroup to adopt, with the unit that owns it.
+    adopted: Option<Binding>,
     /// The process to move in.
     process: Option<Process>,
     /// The leftover that has the cgroup now.
@@ -46,7 +46,7 @@ impl Session<'_> {
         target: Target<'_>,
     ) -> Result<Resolved> {
         let mut process = target.pid.map(Process::open).transpose()?;
-        let (cgroup, unit) = match (workload.enforcement, target.cgroup, target.unit) {
+        let cgroup = match (workload.enforcement, target.cgroup, target.unit) {
             (Enforcement::Own, None, None) => return Ok(Resolved { process, ..Resolved::default() }),
             (Enforcement::Own, ..) => {
                 return Err(Error::invalid(format!(
@@ -57,18 +57,15 @@ impl Session<'_> {
             (_, Some(_), Some(_)) => {
                 return Err(Error::invalid("cgroup and unit exclude each other; give one of them"));
             }
-            (_, Some(cgroup), None) => (self.hierarchies().without_mount_point(cgroup), None),
-            (_, None, Some(unit)) => {
-                check_text("the unit", unit)?;
-                return Err(Error::unsupported("units cannot be adopted; name the unit's cgroup"));
-            }
+            (_, Some(cgroup), None) => self.hierarchies().without_mount_point(cgroup),
+            (_, None, Some(unit)) => self.cgroup_of_unit(unit)?,
             (_, None, None) => match process.take() {
-                Some(process) => (cgroup_of(self.hierarchies(), &process, &member.resources)?, None),
+                Some(process) => cgroup_of(self.hierarchies(), &process, &member.resources)?,
                 None => return Ok(Resolved::default()),
             },
         };
         let replaces = self.check_adoptable(&workload.name, &member.name, &cgroup)?;
-        Ok(Resolved { adopted: Some((cgroup, unit)), process, replaces })
+        Ok(Resolved { adopted: Some(self.adoption_of(cgroup)?), process, replaces })
     }
 
     fn check_adoptable(
@@ -124,15 +121,16 @@ impl Session<'_> {
         let Resolved { adopted, process, replaces } = resolved;
         let member =
             workload.members.get(index).ok_or_else(|| Error::internal("a member was lost in placement"))?;
-        let own = || (self.context().layout.member_path(workload, &member.name), None);
+        let own = || {
+            random::id().map(|id| Binding::new(id, self.context().layout.member_path(workload, &member.name)))
+        };
         let is_adopted = workload.enforcement != Enforcement::Own;
-        let target = if is_adopted { adopted } else { Some(own()) };
-        if member.binding.as_ref().map(|binding| &binding.cgroup) != target.as_ref().map(|(cgroup, _)| cgroup)
-        {
+        let binding = if is_adopted { adopted } else { Some(own()?) };
+        if member.binding.as_ref().map(|old| &old.cgroup) != binding.as_ref().map(|new| &new.cgroup) {
             self.unbind(workload, member, revision)?;
         }
         let mut is_running = process.is_some();
-        if let Some((cgroup, _)) = target.as_ref().filter(|_| is_adopted) {
+        if let Some(Binding { cgroup, .. }) = binding.as_ref().filter(|_| is_adopted) {
             let others = workload.members.iter().filter(|other| other.name != member.name);
             let overlaps =
                 |binding: &Binding| binding.cgroup.is_within(cgroup) || cgroup.is_within(&binding.cgroup);
@@ -146,8 +144,6 @@ impl Session<'_> {
             is_running |= tasks::occupancy(self.hierarchies(), cgroup)? == Occupancy::Populated;
             revision.subjects.push(Subject { path: cgroup.clone(), knobs: None });
         }
-        let binding =
-            target.map(|(cgroup, unit)| random::id().map(|id| Binding { id, cgroup, unit })).transpose()?;
         if let Some(member) = workload.members.get_mut(index) {
             (member.binding, member.started) = (binding, false);
         }
@@ -194,6 +190,12 @@ fn cgroup_of(hierarchies: &Hierarchies, process: &Process, resources: &Resources
         return Err(Error::invalid(format!("there is no running process {pid}; check the PID")));
     };
     let written = hierarchies.mounts().holding(Controllers::needed_for(resources));
+    // On v1 a unit's process stays in a cgroup above until the unit is given one.
+    if let Some(unit) = hierarchies.systemd().and_then(|systemd| systemd.tracking_cgroup(pid))
+        && cgroups.iter().all(|(_, path)| unit.is_within(path))
+    {
+        return Ok(unit);
+    }
     match cgroups.iter().find(|(mount, path)| written.has(*mount) && path != cgroup) {
         Some((mount, path)) => Err(Error::unsupported(format!(
             "process {pid} is in {cgroup}, but in {path} in the {mount} hierarchy; an adopted cgroup has one path in all"

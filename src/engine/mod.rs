@@ -24,6 +24,7 @@ mod revision;
 mod supply;
 mod tend;
 mod transaction;
+mod units;
 mod view;
 mod watches;
 mod world;
@@ -189,5 +190,8 @@ impl Session<'_> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.engine.journal.unlock();
+        if let Some(systemd) = self.hierarchies().systemd() {
+            systemd.hang_up();
+        }
     }
 }

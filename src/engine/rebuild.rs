@@ -158,7 +158,7 @@ fn add_member(
         isolate: mark.isolate,
         ..WorkloadSpec::new(mark.name.clone(), Vec::new())
     };
-    member.binding = Some(Binding { id: mark.binding_id, cgroup, unit: mark.unit });
+    member.binding = Some(Binding { unit: mark.unit, ..Binding::new(mark.binding_id, cgroup) });
     let fresh = Workload { leftover: mark.leftover, ..Workload::new(&spec, mark.id, mark.owner)? };
     let workload = found.entry(mark.name).or_insert(fresh);
     if workload.enforcement != mark.enforcement

@@ -124,9 +124,7 @@ impl Session<'_> {
         // A cgroup may have been passing from one record to another. The recorded one has the last word.
         for (name, recorded) in snapshot.changes() {
             match changes.iter_mut().find(|(_, change)| change.path == recorded.path) {
-                Some((_, change)) => {
-                    recorded.after.iter().for_each(|(knob, value)| change.after.set(knob, value.clone()))
-                }
+                Some((_, change)) => change.defer_to(&recorded),
                 None if intent.originals.iter().any(|(path, _)| *path == recorded.path) => {
                     changes.push((name, recorded))
                 }

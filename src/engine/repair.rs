@@ -6,7 +6,7 @@ use super::Session;
 use super::drift::{About, Drift, Scope, Snapshot, describe, memory_in_the_way};
 use super::revision::Revision;
 use super::transaction::offer_controllers;
-use crate::cgroup::{Change, Knob, Move, converge, plan};
+use crate::cgroup::{Change, Knob, Move, converge, plan, systemd};
 use crate::model::{CpuSet, Degraded, Error, Event, EventKind, Name, Workload};
 
 #[derive(Default)]
@@ -37,7 +37,10 @@ impl Session<'_> {
     /// Undoes and reports what others did within `scope`. With no drift, nothing is written.
     pub(super) fn mend(&mut self, scope: &Scope) -> Mending {
         let snapshot = Snapshot::take(&self.engine.shared.world(), scope);
+        let mut gathered = self.gather_units(&snapshot);
         let mut mending = self.converge(snapshot.changes());
+        mending.repairs.append(&mut gathered.repairs);
+        mending.failures.append(&mut gathered.failures);
         if matches!(scope, Scope::Everything) || !mending.repairs.is_empty() {
             self.put_back_displaced(&snapshot, !mending.repairs.is_empty(), &mut mending);
         }
@@ -84,7 +87,13 @@ impl Session<'_> {
             let errors = way_down.err().into_iter().chain(obstacle);
             mending.failures.extend(errors.map(|error| (name.clone(), error)));
         }
-        let steps = plan(hierarchies.mounts(), &changes);
+        let mut steps = plan(hierarchies.mounts(), &changes);
+        for (name, change) in names.iter().zip(&changes) {
+            match systemd::step_after(hierarchies, change) {
+                Ok(step) => steps.extend(step),
+                Err(error) => mending.failures.push((name.clone(), error)),
+            }
+        }
         for (step, outcome) in steps.iter().zip(converge(hierarchies, &steps)) {
             let Err(error) = outcome else { continue };
             let name = names

@@ -168,5 +168,6 @@ impl Revision {
 
 fn unmarked(mut node: Node) -> Node {
     node.settings.retain(|knob| knob != Knob::Mark);
+    node.unit = None;
     node
 }

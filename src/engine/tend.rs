@@ -11,6 +11,7 @@ use super::Session;
 use super::drift::Scope;
 use super::health::describe_unknown;
 use super::repair::Mending;
+use super::units;
 use super::watches::{Sign, Spot, Watches};
 use crate::cgroup::{Layout, Owner, Version, tree};
 use crate::model::{CgroupPath, CpuSet, Error, Event, EventKind, Name, Result, Workload};
@@ -221,6 +222,7 @@ impl Session<'_> {
         let shared = Arc::clone(&self.engine.shared);
         let (context, workload) =
             (self.context(), ward.as_ref().map(|name| shared.world().ledger.get(name).cloned()));
+        let units = workload.iter().flatten().flat_map(|workload| units::watched(workload)).collect();
         let spots = match workload {
             None => tree_spots(&context.layout),
             Some(workload) => {
@@ -228,7 +230,7 @@ impl Session<'_> {
             }
         };
         let Some(vigil) = &mut self.engine.vigil else { return };
-        if !vigil.watches.set(&shared.hierarchies, ward.clone(), spots) {
+        if !vigil.watches.set(&shared.hierarchies, ward.clone(), spots, units) {
             vigil.schedule(ward, Instant::now() + context.config.cgroup.poll_interval());
             self.warn(
                 None,

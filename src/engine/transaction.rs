@@ -7,10 +7,11 @@ use super::binding::moves_for;
 use super::drift::{Scope, memory_in_the_way};
 use super::journal::{Intent, context_entry, workload_entry};
 use super::revision::{Impact, Revision};
+use super::units;
 use super::view::grant_of;
 use crate::cgroup::{
-    Change, Controllers, Failure, Hierarchies, Move, Owner, Step, Trust, apply, fault, observe, plan, tasks,
-    tree,
+    Change, Controllers, Failure, Hierarchies, Move, Owner, Step, Trust, apply, fault, observe, plan,
+    systemd, tasks, tree,
 };
 use crate::model::{CpuSet, Degraded, Error, ErrorKind, Event, EventKind, Result, Update, Workload};
 use crate::state::Entry;
@@ -21,7 +22,8 @@ impl Session<'_> {
         self.save_if_behind()?;
         let mut impact = revision.impact(&self.engine.shared.world());
         let mut outcome = self.attempt(revision, &mut impact);
-        if matches!(&outcome, Err(Failure { cause, undo: None }) if cause.kind() == ErrorKind::Kernel) {
+        let may_be_drift = |cause: &Error| matches!(cause.kind(), ErrorKind::Kernel | ErrorKind::NotFound);
+        if matches!(&outcome, Err(Failure { cause, undo: None }) if may_be_drift(cause)) {
             // The plan took the books at their word. If the kernel had drifted, that may be the cause.
             let names = revision.names().chain(&impact.bystanders).cloned().collect();
             if !self.mend(&Scope::Some { names, tree: true }).repairs.is_empty() {
@@ -49,6 +51,7 @@ impl Session<'_> {
         let untouched = |cause| Failure { cause, undo: None };
         let shared = Arc::clone(&self.engine.shared);
         let hierarchies = &shared.hierarchies;
+        let parting = units::parting(&impact.changes);
         let (steps, intent) =
             self.prepare(revision, std::mem::take(&mut impact.changes)).map_err(untouched)?;
         let result = result_entries(revision).map_err(untouched)?;
@@ -77,6 +80,7 @@ impl Session<'_> {
             Ok(()) => {
                 let _ = fault::point("after the result is recorded");
                 self.publish(revision, impact);
+                self.follow_up_units(revision, &parting);
             }
             // An intent that cannot be ended stays, and the next call finds nothing to take back.
             Err(Failure { undo: None, .. }) => drop(journal.conclude(Vec::new())),
@@ -95,6 +99,9 @@ impl Session<'_> {
             if let Some(subject) = revision.subjects.iter().find(|subject| subject.path == change.path) {
                 change.may_vanish = false;
                 change.distrust(subject.knobs.as_deref());
+                if change.unit.is_some() {
+                    systemd::gather(hierarchies, &change.path, change.wanted)?;
+                }
                 offer_controllers(hierarchies, &change)?;
             }
             let index = observed.len();
@@ -118,6 +125,9 @@ impl Session<'_> {
             intent.moves.extend(moves_for(hierarchies, layout, workload, join)?);
         }
         let mut steps = plan(hierarchies.mounts(), &observed);
+        for change in &observed {
+            steps.extend(systemd::step_after(hierarchies, change)?);
+        }
         steps.extend(intent.moves.iter().map(Move::step));
         Ok((steps, intent))
     }

@@ -54,16 +54,29 @@ impl Watches {
         let _ = self.inotify.add_watch(path, AddWatchFlags::IN_MODIFY);
     }
 
-    /// Replaces the watches of a workload. False if the kernel refused one that exists.
-    pub fn set(&mut self, hierarchies: &Hierarchies, holder: Option<Name>, spots: Vec<Spot>) -> bool {
+    /// Replaces the watches of a workload. `units` are watched where systemd tracks their processes.
+    /// False if the kernel refused one that exists.
+    pub fn set(
+        &mut self,
+        hierarchies: &Hierarchies,
+        holder: Option<Name>,
+        spots: Vec<Spot>,
+        units: Vec<CgroupPath>,
+    ) -> bool {
         let flags = AddWatchFlags::IN_MODIFY
             | AddWatchFlags::IN_CREATE
             | AddWatchFlags::IN_DELETE
             | AddWatchFlags::IN_DONT_FOLLOW;
         let mut is_complete = true;
         let mut added = Vec::with_capacity(spots.len());
-        for Spot { mount, cgroup, file } in spots {
-            match self.inotify.add_watch(&hierarchies.locate(mount, &cgroup).join(file), flags) {
+        let spots = spots
+            .into_iter()
+            .map(|spot| (hierarchies.locate(spot.mount, &spot.cgroup).join(spot.file), spot.cgroup));
+        let units = units
+            .into_iter()
+            .filter_map(|unit| Some((hierarchies.systemd()?.tracking_directory(&unit)?, unit)));
+        for (path, cgroup) in spots.chain(units) {
+            match self.inotify.add_watch(&path, flags) {
                 Ok(watch) => {
                     self.cgroups.entry(watch).or_insert((cgroup, 0)).1 += 1;
                     added.push(watch);

@@ -181,8 +181,7 @@ mod tests {
     fn bound(name: &str, cgroup: &str) -> Arc<Workload> {
         let mut workload =
             Workload::from_json(json!({"name": name, "members": [{"cgroup": cgroup}]})).unwrap();
-        workload.members[0].binding =
-            Some(Binding { id: Id(1), cgroup: cgroup.parse().unwrap(), unit: None });
+        workload.members[0].binding = Some(Binding::new(Id(1), cgroup.parse().unwrap()));
         Arc::new(workload)
     }
 

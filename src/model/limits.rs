@@ -26,6 +26,8 @@ pub const MAX_DOCUMENT_BYTES: usize = 16 << 20;
 pub const MAX_OCI_BYTES: usize = 16 << 20;
 /// A file of sysfs, procfs or cgroupfs.
 pub const MAX_KERNEL_FILE_BYTES: usize = 16 << 20;
+/// One D-Bus message from systemd.
+pub const MAX_BUS_MESSAGE_BYTES: usize = 16 << 20;
 /// One call on the socket.
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
 /// One reply, as the client reads it.

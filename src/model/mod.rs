@@ -22,6 +22,7 @@ mod quantity;
 mod resources;
 mod spec;
 mod text;
+mod unit;
 mod workload;
 
 pub use bandwidth::*;
@@ -44,6 +45,7 @@ pub use quantity::*;
 pub use resources::*;
 pub use spec::*;
 pub use text::*;
+pub use unit::*;
 pub use workload::*;
 
 /// For `skip_serializing_if`: absent and default mean the same in every message and record.

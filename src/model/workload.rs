@@ -104,6 +104,16 @@ pub struct Binding {
     /// The systemd unit that owns the cgroup, if one does.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unit: Option<String>,
+    /// What the unit had before cgpin set its properties, and gets back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unit_originals: super::UnitProperties,
+}
+
+impl Binding {
+    /// To a cgroup that no unit owns.
+    pub fn new(id: Id, cgroup: CgroupPath) -> Binding {
+        Binding { id, cgroup, unit: None, unit_originals: Default::default() }
+    }
 }
 
 /// Recognises a retry: the caller's token, and a checksum of the request that came with it.

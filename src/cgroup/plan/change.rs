@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::cgroup::systemd::UnitChange;
 use crate::cgroup::{Controllers, Knob, Layout, MountId, Mounts, Node, Owner, Settings, Value, Version};
 use crate::model::CgroupPath;
 
@@ -19,6 +20,7 @@ pub struct Change {
     /// A knob without a value here has yet to be read from the kernel.
     pub before: Settings,
     pub after: Settings,
+    pub unit: Option<Box<UnitChange>>,
 }
 
 impl Change {
@@ -32,7 +34,13 @@ impl Change {
         }
         for old in before.into_values() {
             let wanted = if old.owner == Owner::Cgpin { Controllers::default() } else { old.mounts };
-            let ended = Node { path: old.path.clone(), mounts: wanted, settings: Settings::default(), ..old };
+            let ended = Node {
+                path: old.path.clone(),
+                mounts: wanted,
+                settings: Settings::default(),
+                unit: None,
+                ..old
+            };
             changes.push(Change::new(ended).starting_from(layout, Some(old)));
         }
         changes
@@ -50,12 +58,19 @@ impl Change {
             wanted: node.mounts,
             before: Settings::default(),
             after: node.settings,
+            unit: node.unit,
         }
     }
 
     fn starting_from(mut self, layout: &Layout, old: Option<Node>) -> Change {
         let Some(old) = old else { return self };
         (self.existing, self.before) = (old.mounts, old.settings);
+        if let Some(unit) = &mut self.unit {
+            unit.give_back(&self.before, &self.after);
+        } else if let Some(mut unit) = old.unit {
+            unit.give_back(&self.before, &Settings::default());
+            self.unit = Some(unit);
+        }
         if self.owner == Owner::Other {
             // Limits that cgpin stops managing stay as they are, but a pin and a mark must go.
             for (knob, undone) in
@@ -67,6 +82,14 @@ impl Change {
             }
         }
         self
+    }
+
+    /// Gives `other`, a change of the same cgroup, the last word on what it manages.
+    pub fn defer_to(&mut self, other: &Change) {
+        other.after.iter().for_each(|(knob, value)| self.after.set(knob, value.clone()));
+        if let Some(unit) = &mut self.unit {
+            unit.given_back.retain(|knob| other.after.get(*knob).is_none());
+        }
     }
 
     /// The change that brings the cgroup back in one hierarchy after its removal.
@@ -82,6 +105,7 @@ impl Change {
             wanted: [mount].into_iter().collect(),
             before: Settings::default(),
             after,
+            unit: None,
             ..*self
         };
         change.assume_initial_values(mounts);
@@ -119,7 +143,9 @@ impl Change {
 
     /// Whether the cgroup must be made, removed or written.
     pub fn is_needed(&self) -> bool {
-        (self.owner == Owner::Cgpin && self.existing != self.wanted) || self.differences().next().is_some()
+        (self.owner == Owner::Cgpin && self.existing != self.wanted)
+            || self.differences().next().is_some()
+            || self.unit.as_ref().is_some_and(|unit| !unit.given_back.is_empty())
     }
 
     /// The knobs that the books have no value for.

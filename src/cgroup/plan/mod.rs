@@ -10,8 +10,9 @@ mod tests;
 use serde::{Deserialize, Serialize};
 
 pub use self::change::Change;
+use super::systemd::Property;
 use super::{Controller, Knob, MountId, Mounts, Owner, Value, Version};
-use crate::model::{Bandwidth, CgroupPath, Limit};
+use crate::model::{Bandwidth, CgroupPath, Limit, PropertyValue};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Action {
@@ -21,6 +22,8 @@ pub enum Action {
     Write(Knob, Value),
     /// Moves a process here.
     Join(i32),
+    /// Sets runtime properties of the named systemd unit.
+    SetProperties(String, Vec<(Property, PropertyValue)>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -1,0 +1,243 @@
+//! Keeps a unit's properties equal to the values that cgpin writes to its cgroup.
+
+use super::Systemd;
+use crate::cgroup::tasks::{self, Occupancy};
+use crate::cgroup::{Action, Change, Hierarchies, Knob, Mounts, Settings, Step, Value, Version, usage};
+use crate::model::{Bandwidth, Binding, Limit, PropertyValue, Result, UnitProperties};
+
+/// systemd's "infinity", and its weight that is not set.
+const UNSET: u64 = u64::MAX;
+const USEC_PER_PERCENT: u64 = 10_000;
+/// Near the most that systemd reads back from a drop-in.
+const MAX_PERCENT: u64 = 20_000_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Property {
+    AllowedCpus,
+    AllowedMemoryNodes,
+    CpuQuota,
+    CpuQuotaPeriod,
+    CpuWeight,
+    CpuShares,
+    MemoryMax,
+    MemorySwapMax,
+}
+
+impl Property {
+    pub fn name(self) -> &'static str {
+        match self {
+            Property::AllowedCpus => "AllowedCPUs",
+            Property::AllowedMemoryNodes => "AllowedMemoryNodes",
+            Property::CpuQuota => "CPUQuotaPerSecUSec",
+            Property::CpuQuotaPeriod => "CPUQuotaPeriodUSec",
+            Property::CpuWeight => "CPUWeight",
+            Property::CpuShares => "CPUShares",
+            Property::MemoryMax => "MemoryMax",
+            Property::MemorySwapMax => "MemorySwapMax",
+        }
+    }
+
+    pub fn unset(self) -> PropertyValue {
+        match self {
+            Property::AllowedCpus | Property::AllowedMemoryNodes => PropertyValue::Mask(Vec::new()),
+            _ => PropertyValue::Number(UNSET),
+        }
+    }
+
+    /// The properties from which systemd writes a knob.
+    fn behind(knob: Knob, version: Version) -> &'static [Property] {
+        match (knob, version) {
+            (Knob::Cpus, Version::V2) => &[Property::AllowedCpus],
+            (Knob::Mems, Version::V2) => &[Property::AllowedMemoryNodes],
+            (Knob::Bandwidth, _) => &[Property::CpuQuota, Property::CpuQuotaPeriod],
+            (Knob::Weight, Version::V2) => &[Property::CpuWeight],
+            (Knob::Weight, Version::V1) => &[Property::CpuWeight, Property::CpuShares],
+            (Knob::Memory, _) => &[Property::MemoryMax],
+            (Knob::Swap, Version::V2) => &[Property::MemorySwapMax],
+            _ => &[],
+        }
+    }
+
+    /// What makes systemd write `value`.
+    fn value_for(self, value: &Value, version: Version) -> PropertyValue {
+        let number = |limit: Limit| PropertyValue::Number(limit.finite().unwrap_or(UNSET));
+        match (self, value) {
+            // Where both are set, a weight wins over shares.
+            (Property::CpuWeight, _) if version == Version::V1 => self.unset(),
+            (Property::CpuQuota, Value::Bandwidth(bandwidth)) => {
+                number(percent(*bandwidth).map(|percent| percent * USEC_PER_PERCENT))
+            }
+            (_, Value::Bandwidth(bandwidth)) => PropertyValue::Number(bandwidth.period),
+            (_, Value::Cpus(cpus)) => cpus.into(),
+            (_, Value::Nodes(nodes)) => nodes.into(),
+            (_, Value::Amount(amount)) => number(*amount),
+            (_, Value::Controllers(_) | Value::Text(_)) => self.unset(),
+        }
+    }
+}
+
+fn percent(bandwidth: Bandwidth) -> Limit {
+    bandwidth.quota_at(100).map(|percent| percent.min(MAX_PERCENT))
+}
+
+/// The least bandwidth, of at least `wanted`, that systemd writes back unchanged after a reload. It
+/// saves a quota in whole percent of a CPU, and gives no quota the default period.
+pub fn keepable(wanted: Bandwidth) -> Bandwidth {
+    match percent(wanted) {
+        Limit::At(percent) => {
+            Bandwidth { quota: Limit::At(percent.saturating_mul(wanted.period) / 100), ..wanted }
+        }
+        Limit::Max => Bandwidth::UNLIMITED,
+    }
+}
+
+/// The unit behind a cgroup that changes.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct UnitChange {
+    pub name: String,
+    originals: UnitProperties,
+    /// What cgpin stops managing. The unit gets its own properties back for these.
+    pub given_back: Vec<Knob>,
+}
+
+impl UnitChange {
+    pub fn of(binding: &Binding) -> Option<Box<UnitChange>> {
+        let (name, originals) = (binding.unit.clone()?, binding.unit_originals.clone());
+        Some(Box::new(UnitChange { name, originals, given_back: Vec::new() }))
+    }
+
+    /// Notes that of the knobs in `managed`, only those in `kept` are still cgpin's.
+    pub fn give_back(&mut self, managed: &Settings, kept: &Settings) {
+        self.given_back =
+            managed.iter().map(|(knob, _)| knob).filter(|knob| kept.get(*knob).is_none()).collect();
+    }
+
+    /// Whether cgpin lets go of the unit altogether.
+    pub fn is_parting(&self) -> bool {
+        self.given_back.contains(&Knob::Mark)
+    }
+}
+
+/// The properties that a change bears on, as they should be. A new binding bears on all that it manages.
+fn wanted(change: &Change, unit: &UnitChange, version: Version) -> Vec<(Property, PropertyValue)> {
+    let is_new = change.difference(Knob::Mark).is_some();
+    let mut wanted = Vec::new();
+    for (knob, value) in change.after.iter().filter(|(knob, _)| !unit.given_back.contains(knob)) {
+        if is_new || change.difference(knob).is_some() {
+            let properties = Property::behind(knob, version).iter();
+            wanted.extend(properties.map(|property| (*property, property.value_for(value, version))));
+        }
+    }
+    for property in unit.given_back.iter().flat_map(|knob| Property::behind(*knob, version)) {
+        wanted.push((*property, unit.originals.get(property.name()).cloned().unwrap_or(property.unset())));
+    }
+    wanted
+}
+
+/// The step, if any, that follows the writes of `change`. Coming after them, it leaves their order
+/// alone: systemd writes what is there already.
+pub fn step_after(hierarchies: &Hierarchies, change: &Change) -> Result<Option<Step>> {
+    let Some((systemd, unit)) = hierarchies.systemd().zip(change.unit.as_deref()) else { return Ok(None) };
+    let wanted = wanted(change, unit, hierarchies.version());
+    // A service keeps its properties for its next start. A scope takes them with it when it ends.
+    let has_ended = || tasks::occupancy(hierarchies, &change.path) == Ok(Occupancy::Gone);
+    if wanted.is_empty() || (unit.name.ends_with(".scope") && has_ended()) {
+        return Ok(None);
+    }
+    let (mut old, mut new) = (Vec::new(), Vec::new());
+    for (property, value) in wanted {
+        // Giving a unit its own lower limit back must not kill it.
+        if let (Property::MemoryMax, PropertyValue::Number(limit)) = (property, &value)
+            && unit.given_back.contains(&Knob::Memory)
+            && usage::memory(hierarchies, &change.path).is_ok_and(|used| used >= *limit)
+        {
+            continue;
+        }
+        let held = systemd.get(&unit.name, property)?;
+        if held != value {
+            old.push((property, held));
+            new.push((property, value));
+        }
+    }
+    let step = |values, may_vanish, undo| Step {
+        mount: Mounts::UNIFIED,
+        path: change.path.clone(),
+        action: Action::SetProperties(unit.name.clone(), values),
+        is_flexible: false,
+        may_vanish,
+        undo,
+    };
+    Ok((!new.is_empty()).then(|| step(new, change.may_vanish, vec![step(old, true, Vec::new())])))
+}
+
+impl Systemd {
+    /// What a unit has of its own, of all that cgpin may come to set.
+    pub fn originals(&self, unit: &str, version: Version) -> Result<UnitProperties> {
+        let knobs = [Knob::Cpus, Knob::Mems, Knob::Bandwidth, Knob::Weight, Knob::Memory, Knob::Swap];
+        let mut originals = UnitProperties::new();
+        for property in knobs.into_iter().flat_map(|knob| Property::behind(knob, version)) {
+            let value = self.get(unit, *property)?;
+            originals.extend((value != property.unset()).then(|| (property.name().to_owned(), value)));
+        }
+        Ok(originals)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::cgroup::{Layout, Node};
+    use crate::model::PropertyValue::{Mask, Number};
+
+    #[test]
+    fn a_kept_quota_is_what_systemd_derives_from_its_drop_in() {
+        let mut random = fastrand::Rng::with_seed(6);
+        for _ in 0..10_000 {
+            let (quota, period) = (random.u64(1000..8_000_000), random.u64(1000..=1_000_000));
+            let kept = keepable(Bandwidth { quota: Limit::At(quota), period });
+            let Number(sent) = Property::CpuQuota.value_for(&Value::Bandwidth(kept), Version::V2) else {
+                panic!()
+            };
+            let reloaded = sent / 10_000 * 10_000 * period / 1_000_000;
+            assert_eq!(kept.quota, Limit::At(reloaded));
+            assert!((quota..=quota + period / 100).contains(&reloaded), "{quota} {period}");
+        }
+    }
+
+    fn nodes(layout: &Layout, resources: &serde_json::Value) -> Vec<Node> {
+        let spec = json!({"name": "w", "members": [{"cgroup": "/a.service", "resources": resources}]});
+        let mut workload = Layout::example_workload(spec, "8-9");
+        let binding = workload.members[0].binding.as_mut().unwrap();
+        binding.unit = Some("a.service".into());
+        binding.unit_originals.insert("CPUWeight".into(), Number(50));
+        layout.nodes(&"0".parse().unwrap(), &workload)
+    }
+
+    #[test]
+    fn a_unit_gets_what_is_managed_and_at_the_end_its_own_values_back() {
+        let resources = json!({"exclusiveCpus": 2, "cpuWeight": 100});
+        let between = |layout: &Layout, before, after| {
+            let mut change = Change::between(layout, before, after).remove(0);
+            for knob in change.unknown_knobs() {
+                change.before.set(knob, knob.initial(layout.mounts.version));
+            }
+            wanted(&change, change.unit.as_ref().unwrap(), layout.mounts.version)
+        };
+        let (v1, v2) = (Layout::example(Version::V1), Layout::example(Version::V2));
+        assert_eq!(
+            between(&v2, Vec::new(), nodes(&v2, &resources)),
+            [(Property::AllowedCpus, Mask(vec![0, 3])), (Property::CpuWeight, Number(100))]
+        );
+        assert_eq!(
+            between(&v1, Vec::new(), nodes(&v1, &resources)),
+            [(Property::CpuWeight, Number(UNSET)), (Property::CpuShares, Number(1024))]
+        );
+        assert_eq!(between(&v2, nodes(&v2, &resources), nodes(&v2, &resources)), []);
+        assert_eq!(
+            between(&v2, nodes(&v2, &resources), Vec::new()),
+            [(Property::AllowedCpus, Mask(Vec::new())), (Property::CpuWeight, Number(50))]
+        );
+    }
+}

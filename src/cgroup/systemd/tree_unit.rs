@@ -1,0 +1,104 @@
+//! The delegated unit that holds cgpin's own tree.
+//!
+//! It is always transient. A unit from a file loses its delegation at the first reload after a package
+//! takes the file away, and the workloads below it lose their controllers.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use super::wire::Answer;
+use super::wire::Argument::{self, Command, Flag, NoAuxiliaryUnits, Number, Properties, Signed, Text, Texts};
+use super::{PATIENCE, Systemd, unexpected};
+use crate::cgroup::tasks::{self, Occupancy};
+use crate::cgroup::{Hierarchies, Mounts, Version, mounts, tree};
+use crate::model::{CgroupPath, Error, Result};
+
+pub const TREE_UNIT: &str = "cgpin-tree.service";
+/// At the top, so that limits on `system.slice` do not bind the workloads.
+const SLICE: &str = "cgpin.slice";
+const TREE: &str = "workloads";
+
+const UNIT_EXISTS: &str = "org.freedesktop.systemd1.UnitExists";
+const UNKNOWN_PROPERTY: &str = "org.freedesktop.DBus.Error.PropertyReadOnly";
+
+const SETTINGS: &[(&str, Argument<'_>)] = &[
+    ("Description", Text("Cgroups of cgpin's workloads")),
+    ("Documentation", Texts(&["man:cgpind(8)"])),
+    ("Slice", Text(SLICE)),
+    ("DelegateControllers", Texts(&["cpu", "cpuset", "memory"])),
+    ("TasksMax", Number(u64::MAX)),
+    // A unit without a process has no cgroup. With `exec`, the process is in it when the job ends.
+    ("Type", Text("exec")),
+    ("ExecStart", Command(&["/bin/sleep", "infinity"])),
+    ("CapabilityBoundingSet", Number(0)),
+    ("NoNewPrivileges", Flag(true)),
+    ("OOMScoreAdjust", Signed(-1000)),
+    // It waits for no other unit, so any unit's start can wait for it.
+    ("DefaultDependencies", Flag(false)),
+    // Nothing that happens to the unit ends a workload.
+    ("RefuseManualStop", Flag(true)),
+    ("IgnoreOnIsolate", Flag(true)),
+    ("KillMode", Text("process")),
+    ("OOMPolicy", Text("continue")),
+    // The unit outlives its own process while a workload runs. Last, as it needs systemd 250.
+    ("ExitType", Text("cgroup")),
+];
+
+impl Systemd {
+    /// Where the tree lies unless the configuration says otherwise.
+    pub fn tree(&self) -> CgroupPath {
+        self.tree_unit_cgroup().child(TREE)
+    }
+
+    pub(super) fn tree_unit_cgroup(&self) -> CgroupPath {
+        self.root.child(mounts::slice_path(SLICE)).child(TREE_UNIT)
+    }
+
+    /// Starts the unit unless it runs, and readies its cgroup for children.
+    pub fn delegate_tree(&self, hierarchies: &Hierarchies) -> Result<()> {
+        let cgroup = self.tree_unit_cgroup();
+        if tasks::occupancy(hierarchies, &cgroup)? != Occupancy::Populated {
+            self.start_tree_unit()?;
+            if self.control_group(TREE_UNIT)?.as_ref() != Some(&cgroup) {
+                return Err(Error::unsupported(format!(
+                    "the cgroup of {TREE_UNIT} is not {cgroup}; remove its Slice= setting, or set cgroup.tree"
+                )));
+            }
+        }
+        match hierarchies.version() {
+            Version::V1 => Ok(()),
+            Version::V2 => {
+                let keepers = tasks::processes(hierarchies, Mounts::UNIFIED, &cgroup)?;
+                tree::move_to_leaf(hierarchies, &cgroup, keepers)
+            }
+        }
+    }
+
+    fn start_tree_unit(&self) -> Result<()> {
+        let (name, mode) = (Text(TREE_UNIT), Text("fail"));
+        let start = |settings| {
+            self.manage("StartTransientUnit", &[name, mode, Properties(settings), NoAuxiliaryUnits])
+        };
+        let is = |answer: &Answer, error| matches!(answer, Answer::Refusal { name, .. } if name == error);
+        let mut answer = start(SETTINGS)?;
+        if is(&answer, UNKNOWN_PROPERTY) {
+            answer = start(&SETTINGS[..SETTINGS.len() - 1])?;
+        }
+        if is(&answer, UNIT_EXISTS) {
+            answer = self.manage("StartUnit", &[name, mode])?;
+        }
+        let Answer::Text(job) = answer else {
+            return Err(unexpected(format_args!("start {TREE_UNIT}"), &answer));
+        };
+        // A job's object goes when the job ends. Unlike a signal, that is not lost in a re-execution.
+        let (deadline, mut pause) = (Instant::now() + PATIENCE, Duration::from_millis(1));
+        while matches!(self.property(&job, "Job", "State")?, Answer::Text(_)) && Instant::now() < deadline {
+            sleep(pause);
+            pause = (pause * 2).min(Duration::from_millis(100));
+        }
+        match &*self.active_state(TREE_UNIT)? {
+            "active" => Ok(()),
+            _ => Err(Error::kernel(format!("{TREE_UNIT} did not start; see `systemctl status {TREE_UNIT}`"))),
+        }
+    }
+}
