@@ -27,6 +27,15 @@ const MAX_BACKOFF: Duration = Duration::from_secs(10);
 type Ward = Option<Name>;
 
 #[derive(Debug)]
+struct Backoff {
+    repaired_at: Instant,
+    /// Must pass before the next repair.
+    pause: Duration,
+    /// Whether a check has found nothing to do since. Time alone says little on a busy machine.
+    has_held: bool,
+}
+
+#[derive(Debug)]
 pub(super) struct Vigil {
     /// Readable for hotplug and, outside a lull, for the watches.
     ready: Epoll,
@@ -37,8 +46,7 @@ pub(super) struct Vigil {
     /// What to check, and when.
     due: HashMap<Ward, Instant>,
     next_due: Option<Instant>,
-    /// The time of the last repair, and the pause that must follow it.
-    backoff: HashMap<Ward, (Instant, Duration)>,
+    backoff: HashMap<Ward, Backoff>,
     /// v1 reports no exit, so endings are polled for while there are any to wait for.
     next_poll: Option<Instant>,
 }
@@ -88,14 +96,23 @@ impl Vigil {
     /// Notes a repair, and gives the time before which there is no other. The pause doubles for as long
     /// as repairs follow close upon each other.
     fn back_off(&mut self, ward: &Ward, now: Instant) -> Instant {
-        self.backoff.retain(|_, (last, pause)| now < *last + *pause * 2 + LULL * 4);
-        let pause = self.backoff.get(ward).map_or(LULL, |(_, pause)| (*pause * 2).min(MAX_BACKOFF));
-        self.backoff.insert(ward.clone(), (now, pause));
+        self.backoff.retain(|_, last| !last.has_held || now < last.repaired_at + last.pause * 2 + LULL * 4);
+        let pause = self.backoff.get(ward).map_or(LULL, |last| (last.pause * 2).min(MAX_BACKOFF));
+        self.backoff.insert(ward.clone(), Backoff { repaired_at: now, pause, has_held: false });
         now + pause
     }
 
+    /// A check began at `start`. The wards that it did not repair have held.
+    fn note_checked(&mut self, wards: &[Ward], start: Instant) {
+        for ward in wards {
+            if let Some(last) = self.backoff.get_mut(ward) {
+                last.has_held = last.repaired_at < start;
+            }
+        }
+    }
+
     fn paused_until(&self, ward: &Ward, now: Instant) -> Option<Instant> {
-        self.backoff.get(ward).map(|(last, pause)| *last + *pause).filter(|until| *until > now)
+        self.backoff.get(ward).map(|last| last.repaired_at + last.pause).filter(|until| *until > now)
     }
 }
 
@@ -198,9 +215,10 @@ impl Session<'_> {
             });
         }
         if !wards.is_empty() {
-            let scope =
-                Scope::Some { tree: wards.contains(&None), names: wards.into_iter().flatten().collect() };
+            let names = wards.iter().flatten().cloned().collect();
+            let scope = Scope::Some { tree: wards.contains(&None), names };
             let mending = self.mend(&scope);
+            self.engine.vigil.iter_mut().for_each(|vigil| vigil.note_checked(&wards, now));
             self.clear_failed_undos(&scope, &mending);
         }
         self.keep_polling();
