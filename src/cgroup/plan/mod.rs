@@ -93,9 +93,8 @@ impl Phase {
 /// The steps for `changes`, whose `before` has a value for every knob that `after` has.
 pub fn plan(mounts: Mounts, changes: &[Change]) -> Vec<Step> {
     let mut steps = Vec::new();
-    let lowers_a_quota = changes.iter().any(|change| change.is_parent && change.lowers(Knob::Bandwidth));
     for change in changes {
-        Planner { mounts, change, steps: &mut steps }.plan(lowers_a_quota);
+        Planner { mounts, change, all: changes, steps: &mut steps }.plan();
     }
     steps.sort_by_cached_key(|(phase, step)| {
         let depth = step.path.depth();
@@ -107,15 +106,16 @@ pub fn plan(mounts: Mounts, changes: &[Change]) -> Vec<Step> {
 struct Planner<'a> {
     mounts: Mounts,
     change: &'a Change,
+    all: &'a [Change],
     steps: &'a mut Vec<(Phase, Step)>,
 }
 
 impl Planner<'_> {
-    fn plan(&mut self, lowers_a_quota: bool) {
+    fn plan(&mut self) {
         let change = self.change;
         if change.owner == Owner::Cgpin {
             for mount in change.existing.missing_from(change.wanted) {
-                self.remove(mount, lowers_a_quota);
+                self.remove(mount);
             }
             for mount in change.wanted.missing_from(change.existing) {
                 let undo = vec![self.step(mount, Action::Remove, Vec::new())];
@@ -147,7 +147,8 @@ impl Planner<'_> {
     fn write(&mut self, phase: Phase, knob: Knob, old: &Value, new: &Value) {
         let Some(mount) = self.change.mount_of(self.mounts, knob) else { return };
         // A new cgroup is undone by its removal. Controllers stay on: others may have come to use them.
-        let undo = match self.is_new(knob) || knob == Knob::Subtree {
+        // A v1 quota is the exception, because it binds the parent for a moment after the removal.
+        let undo = match (self.is_new(knob) && knob != Knob::Quota) || knob == Knob::Subtree {
             true => Vec::new(),
             false => vec![self.step(mount, Action::Write(knob, old.clone()), Vec::new())],
         };
@@ -169,16 +170,27 @@ impl Planner<'_> {
         }
     }
 
-    fn remove(&mut self, mount: MountId, lowers_a_quota: bool) {
+    /// Whether the parent is a managed cgroup whose quota may yet be lowered.
+    fn parent_stays(&self) -> bool {
+        let parent = self.change.path.parent();
+        let is_parent = |other: &&Change| Some(&other.path) == parent.as_ref();
+        self.all.iter().find(is_parent).is_some_and(|parent| parent.after.get(Knob::Bandwidth).is_some())
+    }
+
+    fn remove(&mut self, mount: MountId) {
         // v1 checks a parent's quota against its removed children too, until they are freed.
-        if let Some(Value::Bandwidth(held)) = self.change.before.get(Knob::Bandwidth)
-            && self.mounts.version == Version::V1
+        if self.mounts.version == Version::V1
             && self.mounts.of(Controller::Cpu) == Some(mount)
-            && lowers_a_quota
+            && self.parent_stays()
         {
             let write =
                 |quota, undo| self.step(mount, Action::Write(Knob::Quota, Value::Amount(quota)), undo);
-            let lift = write(Limit::Max, vec![write(held.quota, Vec::new())]);
+            // Recovery has not read the quota of a cgroup that it removes, and undoes nothing.
+            let undo = match self.change.before.get(Knob::Bandwidth) {
+                Some(Value::Bandwidth(held)) => vec![write(held.quota, Vec::new())],
+                _ => Vec::new(),
+            };
+            let lift = write(Limit::Max, undo);
             self.steps.push((Phase::Remove, Step { may_vanish: true, ..lift }));
         }
         let undo = plan(self.mounts, &[self.change.remaking(self.mounts, mount)]);
