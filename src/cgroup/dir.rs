@@ -22,6 +22,7 @@ pub struct Dir(OwnedFd);
 pub struct File(OwnedFd);
 
 /// A cgroup that was removed gives the first by name, and the second through an open descriptor.
+/// A path that leads through a kernel file gives the third.
 pub fn is_gone(errno: Errno) -> bool {
     matches!(errno, Errno::ENOENT | Errno::ENODEV | Errno::ENOTDIR)
 }

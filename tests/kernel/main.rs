@@ -3,12 +3,24 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod calls;
 mod confinement;
+mod crashes;
 mod daemon;
 mod discovery;
+mod endings;
+mod enforcement;
+mod faults;
 mod harness;
+mod hierarchy;
+mod hotplug;
 mod limits;
+mod members;
+mod recovery;
 mod reload;
+mod repair;
+mod resize;
 mod rights;
 mod run;
+mod scene;
 mod watch;

@@ -11,6 +11,9 @@ use super::cgroups::walk;
 use super::guest::Guest;
 use super::{MIB, ids, read, view};
 
+/// The kernel rounds a limit down to whole pages.
+const PAGE: u64 = 4096;
+
 /// Every way in which the kernel differs from the books, or a CPU is held twice.
 pub fn findings(guest: Guest, machine: &MachineReport, grants: &[Grant]) -> Vec<String> {
     let mut audit = Audit { guest, findings: Vec::new() };
@@ -132,7 +135,11 @@ impl Audit {
             if let Some(limit) = limit {
                 let file = self.guest.either(v1_file, v2_file);
                 let found = view::limit(&read(self.guest.file(cgroup, file)));
-                self.expect(&format!("{file} of {cgroup}"), found, limit.finite());
+                self.expect(
+                    &format!("{file} of {cgroup}"),
+                    found,
+                    limit.finite().map(|bytes| bytes / PAGE * PAGE),
+                );
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use nix::sys::signal::{Signal, kill};
@@ -43,6 +44,10 @@ const V2_SETTINGS: [&str; 9] = [
 
 /// `top` and the directories below it, each before its children. Empty if there is no `top`.
 pub fn walk(top: &Path) -> Vec<PathBuf> {
+    // A directory with two links has none below it, which saves listing its many files.
+    if top.metadata().is_ok_and(|directory| directory.nlink() == 2) {
+        return vec![top.to_owned()];
+    }
     let entries = match fs::read_dir(top) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Vec::new(),
         entries => entries.unwrap().map(Result::unwrap),
