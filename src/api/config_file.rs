@@ -5,8 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use crate::model::limits::MAX_CONFIG_BYTES;
-use crate::model::{Config, Error, Machine, Result, paths};
-use crate::placement::Placer;
+use crate::model::{Config, Error, Result, paths};
 use crate::sys::file::{decode_text, read_limited};
 
 /// Reads the named file, or else the default one, which may be absent.
@@ -29,13 +28,6 @@ pub fn load_config(named: Option<&Path>) -> Result<Option<Config>> {
 pub fn blame_config(named: Option<&Path>, error: Error) -> Error {
     let path = named.unwrap_or(Path::new(paths::CONFIG));
     if path.exists() { error.context(path.display()) } else { error }
-}
-
-/// Loads a file and checks that it suits `machine`. Needs no privilege and no daemon.
-pub fn check_config(named: Option<&Path>, machine: &Machine) -> Result<Option<Config>> {
-    let Some(config) = load_config(named)? else { return Ok(None) };
-    Placer::new(machine, &config).map_err(|error| blame_config(named, error))?;
-    Ok(Some(config))
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ pub mod wire;
 
 pub use bounds::{Bounds, Cancel};
 pub use client::{Client, Locations};
-pub use config_file::{blame_config, check_config, load_config};
+pub use config_file::{blame_config, load_config};
 pub use method::*;
 pub use watch::{Snapshot, Watch, WatchItem, WatchReply};
 

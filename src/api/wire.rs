@@ -23,11 +23,6 @@ impl Frames {
         self.bytes.extend_from_slice(bytes);
     }
 
-    /// The bytes held.
-    pub fn len(&self) -> usize {
-        self.bytes.len()
-    }
-
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty()
     }
