@@ -18,6 +18,7 @@ HEADER_TOOL = $(CARGO) run --quiet --locked --manifest-path ffi-tests/cbindgen/C
 
 .PHONY: library header ask-cargo
 .DELETE_ON_ERROR:
+.PRECIOUS: $(BUILT)/libcgpin.rlib
 
 all: library
 

@@ -1,0 +1,77 @@
+# make test-ffi      builds C, C++ and Go programs against an installed tree, and runs them
+# make abi-baseline  records the ABI in ffi-tests/abi.baseline
+#
+# FFI_GUESTS=v2 FFI_STEPS=oci chooses guests, and steps of ffi-tests/in-guest.
+
+TESTS += test-ffi
+LINTS += lint-header lint-go
+
+FFI_GUESTS ?= v2 v1
+FFI = $(abspath $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)/ffi-tests)
+FFI_PREFIX = $(FFI)/stage/opt/cgpin
+FFI_ENV = PKG_CONFIG_LIBDIR=$(FFI_PREFIX)/lib/pkgconfig PKG_CONFIG_SYSROOT_DIR=$(FFI)/stage
+FFI_SHARED = $$($(FFI_ENV) pkg-config --cflags --libs cgpin)
+FFI_STATIC = -static $$($(FFI_ENV) pkg-config --static --cflags --libs cgpin)
+FFI_FLAGS = -O1 -g -Wall -Wextra -Werror -pthread
+FFI_SANITIZED = -fsanitize=address,undefined -fno-sanitize-recover=all -static-libasan -static-libubsan $(FFI_SHARED)
+FFI_PROGRAMS = $(addprefix $(FFI)/guest/,lifecycle-sanitized lifecycle-static race-shared pin-shared pin-static \
+	pin-self-shared pin-self-static go-shared go-static go-examples)
+
+.PHONY: test-ffi test-ffi-host test-ffi-guest-% ffi-stage abi-baseline lint-header lint-go
+
+test-ffi: test-ffi-host $(FFI_GUESTS:%=test-ffi-guest-%)
+
+ffi-stage: library
+	@rm -rf $(FFI) && mkdir -p $(FFI)/guest
+	@$(MAKE) --silent install-programs install-library install-hook DESTDIR=$(FFI)/stage PREFIX=/opt/cgpin
+
+abi-baseline: ffi-stage
+	ffi-tests/abi $(FFI_PREFIX) >ffi-tests/abi.baseline
+
+# These talk to a mock of the daemon, and touch no cgroup.
+test-ffi-host: $(FFI)/fields $(FFI)/manners
+	ffi-tests/check-install $(FFI_PREFIX)
+	LD_LIBRARY_PATH=$(FFI_PREFIX)/lib $(FFI)/fields
+	LD_LIBRARY_PATH=$(FFI_PREFIX)/lib $(FFI)/manners
+
+$(FFI_GUESTS:%=test-ffi-guest-%): test-ffi-guest-%: $(FFI_PROGRAMS)
+	tests/guest/boot --cgroup $* --timeout 900 --copy /usr/sbin/runc --copy /usr/bin/crun -- \
+		ffi-tests/in-guest $(FFI) $(FFI_STEPS)
+
+$(FFI)/fields $(FFI)/manners: $(FFI)/%: ffi-stage
+	@$(CC) $(FFI_FLAGS) ffi-tests/c/$*.c ffi-tests/c/check.c ffi-tests/c/mock.c $(FFI_SANITIZED) -o $@
+
+# The end of a program's name says how it is linked.
+ffi-link = $(if $(filter %-static,$@),$(FFI_STATIC),$(if $(filter %-sanitized,$@),$(FFI_SANITIZED),$(FFI_SHARED)))
+
+$(FFI)/guest/lifecycle-%: ffi-stage
+	@$(CC) $(FFI_FLAGS) ffi-tests/c/lifecycle.c ffi-tests/c/check.c $(ffi-link) -o $@
+
+$(FFI)/guest/race-%: ffi-stage
+	@$(CC) $(FFI_FLAGS) ffi-tests/c/race.c ffi-tests/c/check.c $(ffi-link) -o $@
+
+$(FFI)/guest/pin-self-%: ffi-stage
+	@$(CXX) $(FFI_FLAGS) -std=c++11 -pedantic ffi-tests/cpp/pin_self.cpp $(ffi-link) -o $@
+
+$(FFI)/guest/pin-%: ffi-stage
+	@$(CC) $(FFI_FLAGS) -std=c99 -pedantic ffi-tests/examples/pin.c $(ffi-link) -o $@
+
+$(FFI)/guest/go-examples: ffi-stage
+	@$(FFI_ENV) go test -C go -vet=off -c -ldflags -s -o $@
+
+$(FFI)/guest/go-%: ffi-stage
+	@$(FFI_ENV) go test -C ffi-tests/go -vet=off -c -tags netgo -o $@ \
+		-ldflags '-s $(if $(filter static,$*),-extldflags -static)'
+
+lint-header:
+	$(HEADER_TOOL) | diff -u include/cgpin.h - || { echo "include/cgpin.h is out of date: run 'make header'" >&2; exit 1; }
+	rustfmt --check --edition 2024 src/ffi/link.rs ffi-tests/cbindgen/src/main.rs
+
+# Vetting needs the header and not the library, so a stand-in .pc file spares the lint a release build.
+lint-go:
+	@! gofmt -l go ffi-tests/go | grep . || { echo "run gofmt -w on these" >&2; exit 1; }
+	@mkdir -p $(CARGO_TARGET_DIR)/go-vet
+	@printf 'Name: cgpin\nDescription: -\nVersion: 0\nCflags: -I$(CURDIR)/include\n' >$(CARGO_TARGET_DIR)/go-vet/cgpin.pc
+	for module in go ffi-tests/go; do \
+		PKG_CONFIG_LIBDIR=$(abspath $(CARGO_TARGET_DIR))/go-vet go vet -C $$module ./... || exit; \
+	done
