@@ -46,9 +46,9 @@ pub fn make(hierarchies: &Hierarchies, tree: &CgroupPath) -> Result<(Controllers
     let mut failures = Vec::new();
     for (controller, mount) in Controller::ALL.into_iter().filter_map(|each| Some((each, mounts.of(each)?))) {
         let outcome = match mounts.version {
-            Version::V1 => {
-                make_lineage(hierarchies, mount, tree).and_then(|()| offer(hierarchies, controller, tree))
-            }
+            Version::V1 => make_lineage(hierarchies, mount, tree)
+                .and_then(|()| offer(hierarchies, controller, tree))
+                .and_then(|()| stop_cloning(hierarchies, controller, tree)),
             Version::V2 => enable_down_to(hierarchies, controller, tree),
         };
         failures.extend(outcome.err().map(|error| (controller, error)));
@@ -78,6 +78,19 @@ pub(super) fn make_lineage(hierarchies: &Hierarchies, mount: MountId, cgroup: &C
         .open(mount, cgroup)
         .map(drop)
         .map_err(|errno| hierarchies.error("open", mount, cgroup, "", errno))
+}
+
+/// Plans count on a new v1 cpuset being blank. Under `cgroup.clone_children`, which the tree inherits
+/// from its parent, it would start with its parent's sets.
+fn stop_cloning(hierarchies: &Hierarchies, controller: Controller, tree: &CgroupPath) -> Result<()> {
+    const FILE: &str = "cgroup.clone_children";
+    if controller != Controller::Cpuset
+        || hierarchies.read(controller, tree, FILE)?.is_none_or(|on| on == "0")
+    {
+        return Ok(());
+    }
+    let written = hierarchies.open(controller, tree).and_then(|dir| dir.write(FILE, "0"));
+    written.map_err(|errno| hierarchies.error("clear", controller, tree, FILE, errno))
 }
 
 /// Makes a controller usable in an existing cgroup.
