@@ -6,6 +6,7 @@
 PROFILE ?= release
 CARGO_FLAGS ?=
 RUSTC ?= rustc
+NM ?= nm
 OBJCOPY ?= objcopy
 
 VERSION := $(shell sed -n '0,/^version = /s/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -32,15 +33,16 @@ $(BUILT)/libcgpin.rlib: ask-cargo
 # local, so that the archive can stand beside another Rust library in one program.
 $(LIBRARY)/cgpin.o: $(BUILT)/libcgpin.rlib src/ffi/link.rs $(EXPORTS)
 	@mkdir -p $(@D)
-	$(RUSTC) src/ffi/link.rs --edition 2024 --crate-type staticlib -o $(@D)/whole.a \
+	MAKEFLAGS= $(RUSTC) src/ffi/link.rs --edition 2024 --crate-type staticlib -o $(@D)/whole.a \
 		--extern cgpin=$< -L dependency=$(BUILT)/deps \
 		$(if $(filter dev,$(PROFILE)),,-C opt-level=3 -C lto -C codegen-units=1) $(RUSTFLAGS)
 	sed -n 's/^ *\(cgpin_.*\);$$/\1/p' $(EXPORTS) >$(@D)/exports
 	$(LD) -r --gc-sections --force-group-allocation $$(sed 's/^/--require-defined=/' $(@D)/exports) \
 		$(@D)/whole.a -o $@
-	$(OBJCOPY) --keep-global-symbols=$(@D)/exports --remove-section=.llvmbc --remove-section=.llvmcmd \
-		--strip-unneeded --keep-section='.debug*' $@
-	@rm $(@D)/whole.a $(@D)/exports
+	$(OBJCOPY) --remove-section=.llvmbc --remove-section=.llvmcmd $@
+	$(NM) --undefined-only --format=just-symbols $@ >$(@D)/imports
+	$(OBJCOPY) --keep-global-symbols=$(@D)/exports --strip-unneeded-symbols=$(@D)/imports $@
+	@rm $(@D)/whole.a $(@D)/exports $(@D)/imports
 
 $(LIBRARY)/libcgpin.a: $(LIBRARY)/cgpin.o
 	rm -f $@
