@@ -10,6 +10,7 @@ prepare_containers() {
 bundle() {
     local hook='[{"path": "/opt/cgpin/bin/cgpin", "args": ["cgpin", "oci-hook"]}]'
     mkdir -p "/run/bundles/$1"
+    # shellcheck disable=SC2016 # The container's shell expands these.
     printf '%s' '{
         "ociVersion": "1.0.2",
         "root": {"path": "/run/rootfs"},

@@ -962,6 +962,11 @@ const cgpin_idset *cgpin_member_grant_exclusive_cpus(const cgpin_member_grant *m
 const cgpin_idset *cgpin_member_grant_pinned_mems(const cgpin_member_grant *member);
 
 /**
+ * The strictest policy that the placement meets, or 0 if nothing is pinned.
+ */
+cgpin_align cgpin_member_grant_alignment(const cgpin_member_grant *member);
+
+/**
  * Microseconds for each period, CGPIN_UNLIMITED or CGPIN_UNSET.
  */
 int64_t cgpin_member_grant_cpu_quota(const cgpin_member_grant *member);

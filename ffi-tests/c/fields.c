@@ -13,7 +13,7 @@ static cgpin_client *client;
     "'members':[{'name':'m','role':'init','resources':{'later':2},'exclusiveCpus':'2-3','pinnedMems':'1',"    \
     "'values':{'cpus':'2-3,4095','mems':'0-1','cpuQuota':-1,'cpuPeriod':11,'cpuBurst':12,'cpuWeight':13,"     \
     "'cpuShares':14,'memory':15,'memorySwap':16,'hugepages':{'2Mi':17}},'bindingId':'00000000000000bb',"      \
-    "'cgroup':'/p/m','unit':'m.scope','started':true},"                                                       \
+    "'cgroup':'/p/m','unit':'m.scope','alignment':'restricted','started':true},"                              \
     "{'name':'n','role':'app','resources':{},'exclusiveCpus':'','pinnedMems':'','values':{},'started':false}]}"
 #define GRANTED "{'parameters':{'grant':" GRANT ",'updates':[{'name':'o','member':'p','cpus':'6','mems':'0'}]}}"
 #define RELEASED "{'parameters':{'released':true}}"
@@ -172,6 +172,7 @@ static void a_grant_gives_every_field(void)
     LIST(cgpin_member_grant_mems(member), "0-1");
     LIST(cgpin_member_grant_exclusive_cpus(member), "2-3");
     LIST(cgpin_member_grant_pinned_mems(member), "1");
+    CHECK(cgpin_member_grant_alignment(member) == CGPIN_ALIGN_RESTRICTED);
     CHECK(cgpin_member_grant_role(member) == CGPIN_ROLE_INIT && cgpin_member_grant_started(member));
     CHECK(cgpin_member_grant_cpu_quota(member) == CGPIN_UNLIMITED && cgpin_member_grant_cpu_period(member) == 11);
     CHECK(cgpin_member_grant_cpu_burst(member) == 12 && cgpin_member_grant_cpu_weight(member) == 13);

@@ -7,9 +7,9 @@ use std::os::fd::IntoRawFd;
 use super::boundary::{Text, attempt, c_pointer, c_string, required};
 use super::error::{cgpin_code, cgpin_error};
 use super::idset::cgpin_idset;
-use super::words::{Numbered, cgpin_role, limit_number};
+use super::words::{Numbered, cgpin_align, cgpin_role, limit_number};
 use crate::cgroup::Hierarchies;
-use crate::model::{Limit, MemberGrant, PageSize, Role, Values};
+use crate::model::{Alignment, Limit, MemberGrant, PageSize, Role, Values};
 
 /// What a member's cgroup holds or, under external enforcement, must be given.
 ///
@@ -21,6 +21,7 @@ pub struct cgpin_member_grant {
     mems: cgpin_idset,
     exclusive_cpus: cgpin_idset,
     pinned_mems: cgpin_idset,
+    alignment: Option<Alignment>,
     values: Values,
     binding_id: Option<CString>,
     cgroup: Option<CString>,
@@ -37,6 +38,7 @@ impl From<&MemberGrant> for cgpin_member_grant {
             mems: (&member.values.mems).into(),
             exclusive_cpus: (&member.exclusive_cpus).into(),
             pinned_mems: (&member.pinned_mems).into(),
+            alignment: member.alignment,
             values: member.values.clone(),
             binding_id: member.binding_id.map(|id| c_string(id.to_string())),
             cgroup: member.cgroup.as_ref().map(|cgroup| c_string(cgroup.as_str())),
@@ -86,6 +88,12 @@ pub extern "C" fn cgpin_member_grant_pinned_mems(
     member: Option<&cgpin_member_grant>,
 ) -> Option<&cgpin_idset> {
     Some(&member?.pinned_mems)
+}
+
+/// The strictest policy that the placement meets, or 0 if nothing is pinned.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_alignment(member: Option<&cgpin_member_grant>) -> cgpin_align {
+    member.and_then(|member| member.alignment).map_or(0, Numbered::number)
 }
 
 /// Microseconds for each period, CGPIN_UNLIMITED or CGPIN_UNSET.
