@@ -78,6 +78,8 @@ type MemberGrant struct {
 	// Alignment is the strictest policy that the placement meets, and empty if nothing is pinned.
 	Alignment Align  `json:"alignment,omitzero"`
 	Values    Values `json:"values"`
+	// Devices is ordered by resource and id.
+	Devices []DeviceGrant `json:"devices"`
 	// BindingID tells this binding to a cgroup from any other.
 	BindingID string `json:"bindingId,omitzero"`
 	Cgroup    string `json:"cgroup,omitzero"`

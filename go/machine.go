@@ -16,6 +16,8 @@ type MachineReport struct {
 	AllocatableCPUs IDSet        `json:"allocatableCpus"`
 	FreeCPUs        IDSet        `json:"freeCpus"`
 	Memory          []NodeMemory `json:"memory"`
+	// Devices is ordered by resource and id.
+	Devices []MachineDevice `json:"devices"`
 }
 
 // Machine holds the online CPUs and NUMA nodes. Ids are sparse.

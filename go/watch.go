@@ -15,6 +15,7 @@ const (
 	EventDegraded     EventKind = "degraded"
 	EventRepaired     EventKind = "repaired"     // Another program's write was undone.
 	EventReconfigured EventKind = "reconfigured" // The hardware or the configuration changed.
+	EventDevices      EventKind = "devices"      // A resource gained or lost devices, or their health changed.
 	EventWarning      EventKind = "warning"
 )
 

@@ -358,6 +358,11 @@ typedef uint32_t cgpin_event_type;
  */
 #define CGPIN_EVENT_WARNING 10
 
+/**
+ * A resource gained or lost devices, or their health changed.
+ */
+#define CGPIN_EVENT_DEVICES 11
+
 #define CGPIN_ROLE_APP 1
 
 /**

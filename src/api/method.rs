@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::wire::parse_parameters;
 use super::{Bounds, Client};
 use crate::engine::{Reader, Session};
+pub use crate::model::Empty;
 use crate::model::limits::MAX_WAIT_MS;
 use crate::model::*;
 
@@ -60,6 +61,7 @@ changes! {
     Attach(AttachRequest) -> GrantReply = attach;
     Resize(ResizeRequest) -> GrantReply = resize;
     Release(ReleaseRequest) -> ReleaseReply = release;
+    ReportDevices(ReportDevicesRequest) -> Empty = report_devices;
 }
 
 macro_rules! replies {
@@ -97,10 +99,6 @@ replies! {
     Empty(Empty),
 }
 
-/// No parameters.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Empty {}
-
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ListReply {
     pub grants: Vec<Grant>,
@@ -131,7 +129,6 @@ impl Change {
             | Change::Attach(AttachRequest { name, .. })
             | Change::Resize(ResizeRequest { name, .. })
             | Change::Release(ReleaseRequest { name, .. }) => name,
-            #[allow(unreachable_patterns, reason = "a change may be about the machine")]
             _ => return None,
         })
     }
@@ -175,7 +172,7 @@ impl Change {
             // By name alone, the second run could free a successor.
             Change::Release(request) => request.id.or(request.binding_id).is_some(),
             Change::RemoveMember(request) => request.id.or(request.binding_id).is_some(),
-            _ => matches!(self, Change::Attach(_) | Change::Resize(_)),
+            _ => matches!(self, Change::Attach(_) | Change::Resize(_) | Change::ReportDevices(_)),
         }
     }
 }

@@ -14,18 +14,24 @@ use crate::placement::Placer;
 use crate::sys::random;
 
 /// What a request may take from the books, and so what must be up to date before it is placed.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Demand {
+#[derive(Default)]
+pub(super) struct Demand<'a> {
     pub cpus: bool,
     pub memory: bool,
+    pub claims: Vec<&'a str>,
+    pub near: Vec<&'a str>,
 }
 
-impl Demand {
-    pub fn of<'a>(requests: impl IntoIterator<Item = &'a Resources>) -> Demand {
-        requests.into_iter().fold(Demand::default(), |demand, resources| Demand {
-            cpus: demand.cpus || resources.exclusive_count() > 0,
-            memory: demand.memory || resources.pins_memory(),
-        })
+impl<'a> Demand<'a> {
+    pub fn of(requests: impl IntoIterator<Item = &'a Resources>) -> Demand<'a> {
+        let mut demand = Demand::default();
+        for resources in requests {
+            demand.cpus |= resources.exclusive_count() > 0;
+            demand.memory |= resources.pins_memory();
+            demand.claims.extend(resources.claims.keys().map(String::as_str));
+            demand.near.extend(resources.near.iter().map(String::as_str));
+        }
+        demand
     }
 }
 
@@ -98,11 +104,12 @@ impl Session<'_> {
         demand: Demand,
         decide: impl Fn(&Placer, &Ledger, &Supply) -> Result<Workload>,
     ) -> Result<Workload> {
-        if self.is_daemon() && (demand.cpus || demand.memory) {
+        if self.is_daemon() && (demand.cpus || demand.memory || !demand.claims.is_empty()) {
             self.release_ended_holders();
         }
         let attempt = |session: &mut Self| {
-            let supply = if demand.memory { session.sample_supply()? } else { Supply::default() };
+            let mut supply = if demand.memory { session.sample_supply()? } else { Supply::default() };
+            session.supply_devices(&mut supply, &demand.claims, &demand.near)?;
             let world = session.engine.shared.world();
             decide(&world.context.placer, &world.ledger, &supply)
         };
@@ -133,8 +140,12 @@ impl Session<'_> {
         let world = self.engine.shared.world();
         let impact = revision.impact(&world);
         let pool = impact.pool.unwrap_or_else(|| world.pool());
-        let grant =
-            revision.records().last().map(|workload| grant_of(&world.context.layout, &pool, workload));
+        let devices =
+            self.engine.shared.inventory_for(&world.context.config, revision.records().map(AsRef::as_ref));
+        let grant = revision
+            .records()
+            .last()
+            .map(|workload| grant_of(&world.context.layout, &pool, &devices, workload));
         Ok(GrantReply {
             grant: grant.ok_or_else(|| Error::internal("a dry run lost its workload"))?,
             updates: impact.updates,
@@ -143,7 +154,9 @@ impl Session<'_> {
 
     pub(super) fn reply(&mut self, name: &Name) -> Result<GrantReply> {
         let world = self.engine.shared.world();
-        let grant = grant_of(&world.context.layout, &world.pool(), world.grant(name, None)?);
+        let workload = world.grant(name, None)?.as_ref();
+        let devices = self.engine.shared.inventory_for(&world.context.config, [workload]);
+        let grant = grant_of(&world.context.layout, &world.pool(), &devices, workload);
         drop(world);
         let mut updates = self.take_updates();
         updates.retain(|update| update.name != *name);

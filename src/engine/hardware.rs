@@ -76,6 +76,7 @@ impl Session<'_> {
             context: Some(Arc::new(context)),
             ..Revision::new(EventKind::Reconfigured)
         })?;
+        self.scan_devices();
         let holders = self.holders_and_degraded();
         self.refit(holders);
         Ok(())

@@ -9,7 +9,7 @@ use super::own_tree::cgroups_at_top;
 use super::world::Shared;
 use crate::cgroup::tasks::{self, Occupancy};
 use crate::cgroup::{Hierarchies, Knob, check_effective};
-use crate::model::{CgroupPath, Enforcement, Health, Printable, Result, Workload};
+use crate::model::{CgroupPath, DeviceGrant, DeviceHealth, Enforcement, Health, Printable, Result, Workload};
 
 /// How often a check that met a change is repeated before it leaves out what that change explains.
 const ATTEMPTS: usize = 3;
@@ -74,11 +74,19 @@ fn of_books(shared: &Shared, snapshot: &Snapshot) -> Health {
     for misfit in &snapshot.context.misfits {
         health.add_problem(format!("the configuration no longer suits the machine: {misfit}"));
     }
+    let inventory = shared.inventory(&snapshot.context.config);
+    for (resource, fault) in inventory.iter().filter_map(|(name, pool)| Some((name, pool.fault.as_ref()?))) {
+        health.notes.push(format!("{} is not ready: {fault}", Printable(resource)));
+    }
     let reserved = &snapshot.context.placer.pools().reserved;
     for workload in &snapshot.workloads {
         let name = &workload.name;
         if let Some(degraded) = &workload.degraded {
             health.add_problem(format!("{name} is degraded: {}", degraded.reason()));
+        }
+        let mut devices = workload.held_devices().map(|held| DeviceGrant::new(held, &inventory));
+        if let Some(device) = devices.find(|device| device.health != DeviceHealth::Healthy) {
+            health.notes.push(format!("{name}: {device}"));
         }
         let overlap = workload.held_cpus() & reserved;
         if !overlap.is_empty() {

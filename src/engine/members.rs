@@ -40,6 +40,9 @@ impl Session<'_> {
                     asked.name
                 )));
             }
+            if member.receipt.is_none() || member.receipt != known.receipt {
+                self.check_devices_are_ready(known)?;
+            }
             return self.rebind(caller, &current, index, asked.into(), member.receipt);
         }
         let mut trial = Workload::clone(&current);
@@ -72,7 +75,13 @@ impl Session<'_> {
         }
         let index = current.member_index(request.member.as_ref())?;
         let target = Target { cgroup: cgroup.as_ref(), unit: unit.as_deref(), pid: *pid };
-        self.rebind(caller, &current, index, target, receipt(request.token.as_deref(), &(cgroup, unit, pid))?)
+        let (member, receipt) =
+            (&current.members[index], receipt(request.token.as_deref(), &(cgroup, unit, pid))?);
+        // An external member was checked when it was added, and may be running by now.
+        if current.enforcement != Enforcement::External && (receipt.is_none() || receipt != member.receipt) {
+            self.check_devices_are_ready(member)?;
+        }
+        self.rebind(caller, &current, index, target, receipt)
     }
 
     /// A new instance of a member: it keeps the placement and gets a new binding.
@@ -102,6 +111,7 @@ impl Session<'_> {
         let mut workload = Workload::clone(&*self.current(&request.name, request.id)?);
         let index = workload.member_index(request.member.as_ref())?;
         let member = &mut workload.members[index];
+        self.check_devices_are_ready(member)?;
         let Some(binding) = &mut member.binding else {
             return Err(Error::invalid(format!(
                 "the member {} has no cgroup yet; bind it first",

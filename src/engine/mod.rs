@@ -7,6 +7,7 @@
 mod admit;
 mod binding;
 mod context;
+mod devices;
 mod drift;
 mod endings;
 mod hardware;
@@ -21,6 +22,7 @@ mod release;
 mod repair;
 mod resize;
 mod revision;
+mod stock;
 mod supply;
 mod tend;
 mod transaction;
@@ -38,6 +40,7 @@ use self::context::Context;
 use self::journal::{Changes, Journal};
 pub use self::reader::Reader;
 pub use self::resize::patched;
+use self::stock::Stock;
 use self::tend::Vigil;
 use self::world::{Shared, World};
 use crate::cgroup::Hierarchies;
@@ -64,6 +67,8 @@ pub struct Engine {
     is_tree_current: bool,
     /// Only a daemon watches between calls.
     vigil: Option<Vigil>,
+    /// Empty in the embedded engine.
+    stock: Stock,
     events: Vec<Event>,
     /// For the reply of the call under way.
     updates: Vec<Update>,
@@ -99,6 +104,7 @@ impl Engine {
             presence,
             is_tree_current: false,
             vigil: options.socket.is_some().then(Vigil::new).transpose()?,
+            stock: Stock::default(),
             events: Vec::new(),
             updates: Vec::new(),
         };
@@ -133,7 +139,7 @@ impl Engine {
 
     /// When `Session::tend` must run even if nothing is readable. `None` at rest.
     pub fn wake_at(&self) -> Option<Instant> {
-        self.vigil.as_ref()?.wake_at()
+        self.vigil.as_ref()?.wake_at().into_iter().chain(self.stock.next_expiry()).min()
     }
 }
 
@@ -156,6 +162,7 @@ impl Session<'_> {
             if let Err(error) = self.ensure_tree() {
                 self.warn(None, format!("cgpin cannot make cgroups of its own: {error}"));
             }
+            self.scan_devices();
             self.begin_vigil();
         }
         Ok(())

@@ -8,7 +8,7 @@ use super::endings::has_ended;
 use super::supply::{supply_of, with_memory};
 use super::view::grant_of;
 use super::world::{Shared, no_such_workload};
-use crate::model::{Config, Grant, Health, Ledger, MachineReport, Name, Result};
+use crate::model::{Config, Grant, Health, Ledger, MachineReport, Name, Result, machine_devices};
 
 /// Answers queries from the last recorded state, on any thread, while a change is under way.
 ///
@@ -38,7 +38,8 @@ impl Reader {
         let Snapshot { context, pool, mut workloads, .. } = Snapshot::take(&self.shared.world(), scope);
         workloads.retain(|workload| !workload.leftover && !has_ended(&self.shared.hierarchies, workload));
         workloads.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-        workloads.iter().map(|workload| grant_of(&context.layout, &pool, workload)).collect()
+        let devices = self.shared.inventory_for(&context.config, workloads.iter().map(AsRef::as_ref));
+        workloads.iter().map(|workload| grant_of(&context.layout, &pool, &devices, workload)).collect()
     }
 
     pub fn machine(&self) -> Result<MachineReport> {
@@ -59,6 +60,8 @@ impl Reader {
             context = Arc::new(context.revised(record, Arc::clone(&context.config), held, hierarchies)?);
         }
         let placer = &context.placer;
+        let claimed =
+            holders.iter().flat_map(|holder| holder.held_devices().map(|held| (&holder.name, held)));
         Ok(MachineReport {
             machine: context.machine.clone(),
             cgroups: hierarchies.report(),
@@ -70,6 +73,7 @@ impl Reader {
             allocatable_cpus: placer.allocatable_cpus(),
             free_cpus: placer.allocatable_cpus() - held,
             memory: placer.node_memory(&ledger, &supply_of(hierarchies, &holders, &sample)?),
+            devices: machine_devices(&self.shared.inventory(&context.config), claimed),
         })
     }
 

@@ -28,6 +28,8 @@ impl Session<'_> {
         let mut demand = Demand::default();
         if patches().any(bears_on_placement) {
             demand = Demand::of(wanted.members.iter().map(|member| &member.resources));
+            // The books remember where those devices are.
+            demand.near.clear();
         }
         let placed = self.place(demand, |placer, ledger, supply| match ledger.get(name) {
             Some(latest) if Arc::ptr_eq(latest, &current) => {

@@ -121,8 +121,9 @@ impl Session<'_> {
     pub fn tend(&mut self) {
         let now = Instant::now();
         let Some(vigil) = &mut self.engine.vigil else { return };
-        let is_hotplug =
-            vigil.uevents.as_ref().is_some_and(|uevents| uevents.drain(&["cpu", "memory", "node"]));
+        let subsystems: [&[&str]; 2] = [&["cpu", "memory", "node"], &["pci"]];
+        let [is_hotplug, is_pci] =
+            vigil.uevents.as_ref().map_or([false; 2], |uevents| uevents.drain(subsystems));
         let is_poll = vigil.next_poll.take_if(|at| *at <= now).is_some();
         let mut signs = Vec::new();
         if vigil.lull_ends.is_none_or(|ends| ends <= now) {
@@ -141,6 +142,10 @@ impl Session<'_> {
             if let Sign::Cgroup(cgroup) = sign {
                 self.suspect(&cgroup, now);
             }
+        }
+        match is_pci {
+            true => self.scan_devices(),
+            false => self.age_devices(),
         }
         if is_poll {
             self.sweep();

@@ -179,7 +179,8 @@ impl Session<'_> {
             return;
         }
         let world = self.engine.shared.world();
-        let grant = grant_of(&world.context.layout, &world.pool(), workload);
+        let devices = self.engine.shared.inventory_for(&world.context.config, [workload]);
+        let grant = grant_of(&world.context.layout, &world.pool(), &devices, workload);
         drop(world);
         let message = workload.degraded.as_ref().map(|degraded| degraded.reason().to_owned());
         let is_degraded =

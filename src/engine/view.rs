@@ -1,10 +1,10 @@
 //! Turns a record of the ledger into what callers see. Pure.
 
 use crate::cgroup::{Layout, member_values};
-use crate::model::{CpuSet, Enforcement, Grant, Member, MemberGrant, Workload};
+use crate::model::{CpuSet, DeviceGrant, Enforcement, Grant, Inventory, Member, MemberGrant, Workload};
 
 /// `pool` is the shared pool.
-pub(super) fn grant_of(layout: &Layout, pool: &CpuSet, workload: &Workload) -> Grant {
+pub(super) fn grant_of(layout: &Layout, pool: &CpuSet, devices: &Inventory, workload: &Workload) -> Grant {
     Grant {
         name: workload.name.clone(),
         id: workload.id,
@@ -23,12 +23,18 @@ pub(super) fn grant_of(layout: &Layout, pool: &CpuSet, workload: &Workload) -> G
         members: workload
             .members
             .iter()
-            .map(|member| member_grant_of(layout, pool, workload, member))
+            .map(|member| member_grant_of(layout, pool, devices, workload, member))
             .collect(),
     }
 }
 
-fn member_grant_of(layout: &Layout, pool: &CpuSet, workload: &Workload, member: &Member) -> MemberGrant {
+fn member_grant_of(
+    layout: &Layout,
+    pool: &CpuSet,
+    devices: &Inventory,
+    workload: &Workload,
+    member: &Member,
+) -> MemberGrant {
     let binding = member.binding.as_ref();
     MemberGrant {
         name: member.name.clone(),
@@ -38,6 +44,7 @@ fn member_grant_of(layout: &Layout, pool: &CpuSet, workload: &Workload, member: 
         pinned_mems: member.placement.mems.clone(),
         alignment: member.placement.alignment,
         values: member_values(layout, pool, workload, member),
+        devices: member.placement.claimed().iter().map(|held| DeviceGrant::new(held, devices)).collect(),
         binding_id: binding.map(|binding| binding.id),
         cgroup: binding.map(|binding| binding.cgroup.clone()),
         unit: binding.and_then(|binding| binding.unit.clone()),

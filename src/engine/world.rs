@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGua
 use super::context::Context;
 use crate::cgroup::Hierarchies;
 use crate::host::Host;
-use crate::model::{CpuSet, Error, Id, Ledger, Name, Result, Workload};
+use crate::model::{CpuSet, Error, Id, Inventory, Ledger, Name, Result, Workload};
 
 const KEPT_WARNINGS: usize = 16;
 
@@ -83,13 +83,21 @@ pub(super) struct Activity {
 pub(super) struct Shared {
     pub host: Host,
     pub hierarchies: Hierarchies,
+    /// Only a daemon publishes one.
+    pub devices: RwLock<Option<Inventory>>,
     world: RwLock<World>,
     activity: Mutex<Activity>,
 }
 
 impl Shared {
     pub fn new(host: Host, hierarchies: Hierarchies, world: World) -> Shared {
-        Shared { host, hierarchies, world: RwLock::new(world), activity: Mutex::default() }
+        Shared {
+            host,
+            hierarchies,
+            devices: RwLock::default(),
+            world: RwLock::new(world),
+            activity: Mutex::default(),
+        }
     }
 
     pub fn world(&self) -> RwLockReadGuard<'_, World> {

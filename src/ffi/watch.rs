@@ -34,6 +34,8 @@ pub const CGPIN_EVENT_REPAIRED: cgpin_event_type = 8;
 pub const CGPIN_EVENT_RECONFIGURED: cgpin_event_type = 9;
 /// Recovery or repair found something that an operator should know.
 pub const CGPIN_EVENT_WARNING: cgpin_event_type = 10;
+/// A resource gained or lost devices, or their health changed.
+pub const CGPIN_EVENT_DEVICES: cgpin_event_type = 11;
 
 /// A snapshot of the grants, and then every change to them.
 ///
@@ -83,6 +85,7 @@ fn kind_of(item: &WatchReply) -> cgpin_event_type {
         Some(EventKind::Degraded) => CGPIN_EVENT_DEGRADED,
         Some(EventKind::Repaired) => CGPIN_EVENT_REPAIRED,
         Some(EventKind::Reconfigured) => CGPIN_EVENT_RECONFIGURED,
+        Some(EventKind::Devices) => CGPIN_EVENT_DEVICES,
         Some(EventKind::Warning) => CGPIN_EVENT_WARNING,
         Some(EventKind::Unknown) => CGPIN_EVENT_UNKNOWN,
     }

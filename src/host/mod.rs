@@ -4,6 +4,7 @@ mod core_kinds;
 mod cpus;
 mod files;
 mod memory;
+mod pci;
 mod presence;
 #[cfg(test)]
 mod tests;

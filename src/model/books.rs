@@ -1,7 +1,8 @@
 //! The sums over all workloads that a placement needs. Their size depends on the machine alone.
 
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 
 use super::{CpuSet, MemoryKind, NodeSet, PageSize, Placement, Role, Workload};
 
@@ -20,6 +21,8 @@ pub struct Books {
     pub groups: HashMap<NodeSet, Booked>,
     /// All hugepages, pinned or not.
     pub hugepages: Booked,
+    /// By device id: the resource that each holder has it under, sorted.
+    devices: HashMap<Arc<str>, Vec<Arc<str>>>,
 }
 
 impl Books {
@@ -30,6 +33,10 @@ impl Books {
         }
         self.exclusive |= &held;
         self.book(workload, u64::wrapping_add);
+        for (id, resource) in distinct_devices(workload) {
+            let holds = self.devices.entry(Arc::clone(id)).or_default();
+            holds.insert(holds.partition_point(|other| other < resource), Arc::clone(resource));
+        }
     }
 
     pub fn remove(&mut self, workload: &Workload) {
@@ -40,6 +47,20 @@ impl Books {
             *others > 0
         });
         self.book(workload, u64::wrapping_sub);
+        for (id, resource) in distinct_devices(workload) {
+            let Some(holds) = self.devices.get_mut(id) else { continue };
+            if let Ok(place) = holds.binary_search(resource) {
+                holds.remove(place);
+            }
+            if holds.is_empty() {
+                self.devices.remove(id);
+            }
+        }
+    }
+
+    /// For each workload that holds a device with this id, the resource that it holds it under.
+    pub fn device_holds(&self, id: &str) -> &[Arc<str>] {
+        self.devices.get(id).map_or(&[], Vec::as_slice)
     }
 
     /// What stays held once the holder of `held` has gone.
@@ -68,6 +89,10 @@ impl Books {
         }
         enter(&mut self.hugepages, &bookings.hugepages);
     }
+}
+
+fn distinct_devices(workload: &Workload) -> BTreeSet<(&Arc<str>, &Arc<str>)> {
+    workload.held_devices().map(|held| (&held.id, &held.resource)).collect()
 }
 
 /// What one workload adds to the [`Books`].

@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CgroupPath, Grant, Id, MemberSpec, Name, Resources, Result, Update, WorkloadSpec, is_default};
+use super::{
+    CgroupPath, Grant, Id, Lifeline, MemberSpec, Name, Resources, Result, Update, WorkloadSpec, is_default,
+};
 
 /// Who asks for a change.
 #[derive(Debug, Clone, Default)]
@@ -15,6 +17,8 @@ pub struct Caller {
     pub uid: u32,
     /// Present when a caller other than root names processes.
     pub vetted: Option<Arc<dyn Vetted>>,
+    /// Present when the caller reports devices over a connection.
+    pub lifeline: Option<Lifeline>,
 }
 
 /// Processes that were found to be the caller's to move, and have been held since.
@@ -25,7 +29,7 @@ pub trait Vetted: std::fmt::Debug + Send + Sync {
 impl Caller {
     /// Root, or the process that embeds the engine: no rights are checked.
     pub fn trusted(uid: u32) -> Caller {
-        Caller { uid, vetted: None }
+        Caller { uid, ..Caller::default() }
     }
 
     /// The engine calls this after it has moved the caller's processes, and undoes the change on an error.
@@ -151,6 +155,10 @@ pub struct ReleaseRequest {
 pub struct GetRequest {
     pub name: Name,
 }
+
+/// No parameters.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Empty {}
 
 /// The reply of every change that leaves a grant.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::device_config::{DeviceTable, validate_devices};
 use super::limits::MAX_CONFIG_BYTES;
 use super::resources::check_range;
 use super::{CgroupPath, CpuConfig, DEFAULT_PERIOD_US, Error, MemoryConfig, PolicyConfig, Result};
@@ -18,6 +19,7 @@ pub struct Config {
     pub policy: PolicyConfig,
     #[serde(with = "PodsSection")]
     pub pods: PodRules,
+    pub devices: Vec<DeviceTable>,
     pub daemon: DaemonConfig,
     pub limits: LimitsConfig,
     pub confinement: ConfinementConfig,
@@ -86,6 +88,7 @@ impl Config {
         config.cpu.validate()?;
         config.cpu.check_options(&config.policy.cpu_options, config.policy.align)?;
         config.memory.validate()?;
+        validate_devices(&config.devices)?;
         config.validate_daemon()?;
         check_range("pods.cpu-period", Some(config.pods.cpu_period), 1000..=1_000_000)?;
         Ok(Config { source: text.to_owned(), ..config })

@@ -8,7 +8,7 @@ use super::{CpuSet, Grant, Name, is_default};
 #[serde(rename_all = "kebab-case")]
 pub enum EventKind {
     Admitted,
-    /// Resized, bound, started, topped up, or a member came or went.
+    /// Resized, bound, started, topped up, a member came or went, or a device's health changed.
     Changed,
     Released,
     /// Released because its members ended.
@@ -18,6 +18,8 @@ pub enum EventKind {
     Repaired,
     /// The hardware or the configuration changed.
     Reconfigured,
+    /// A resource gained or lost devices, or their health changed.
+    Devices,
     /// Recovery or repair found something that an operator should know.
     Warning,
     /// A kind from a later release.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Alignment, CgroupPath, CpuSet, Enforcement, Id, Limit, Machine, Name, NodeSet, Overhead, PageSize,
-    PodRules, Policy, Resources, Role, is_default, word_enum,
+    Alignment, CgroupPath, CpuSet, DeviceGrant, Enforcement, Id, Limit, Machine, MachineDevice, Name,
+    NodeSet, Overhead, PageSize, PodRules, Policy, Resources, Role, is_default, word_enum,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +54,9 @@ pub struct MemberGrant {
     #[serde(default, skip_serializing_if = "is_default")]
     pub alignment: Option<Alignment>,
     pub values: Values,
+    /// By resource and id.
+    #[serde(default)]
+    pub devices: Vec<DeviceGrant>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub binding_id: Option<Id>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -132,6 +135,9 @@ pub struct MachineReport {
     pub allocatable_cpus: CpuSet,
     pub free_cpus: CpuSet,
     pub memory: Vec<NodeMemory>,
+    /// By resource and id.
+    #[serde(default)]
+    pub devices: Vec<MachineDevice>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

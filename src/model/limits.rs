@@ -19,6 +19,14 @@ pub const MAX_LABELS: usize = 64;
 pub const MAX_TEXT_BYTES: usize = 512;
 /// Page sizes, claims or `near` entries in one set of resources.
 pub const MAX_RESOURCE_KINDS: usize = 32;
+/// The devices of one report, or the ids of one `[[devices]]` table.
+pub const MAX_DEVICES: usize = 4096;
+/// The resources that have providers, and the `[[devices]]` tables.
+pub const MAX_DEVICE_RESOURCES: usize = 256;
+/// The kernel's limit for the path of a Unix socket.
+pub const MAX_SOCKET_PATH_BYTES: usize = 107;
+/// The PCI functions of a machine, or any other directory of devices.
+pub const MAX_DIRECTORY_ENTRIES: usize = 65_536;
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
 /// A file of Pods, workloads, machines or scenarios, or a KubeletConfiguration.
 pub const MAX_DOCUMENT_BYTES: usize = 16 << 20;

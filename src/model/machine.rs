@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, NodeSet, PageSize, is_default, word_enum};
+use super::{CpuSet, Inventory, NodeSet, PageSize, is_default, word_enum};
 
 word_enum! {
     /// The kind of a core on a hybrid CPU.
@@ -92,4 +92,8 @@ pub struct Pools {
 pub struct Supply {
     /// By node and size: the pages that processes without a booking hold.
     pub foreign_hugepages: BTreeMap<(u32, PageSize), u64>,
+    /// Empty unless the request claims devices.
+    pub devices: Inventory,
+    /// The nodes of each device that the request wants to be near.
+    pub near: BTreeMap<String, NodeSet>,
 }

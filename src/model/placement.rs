@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Alignment, CpuSet, NodeSet, PageSize, is_default};
+use super::{Alignment, CpuSet, HeldDevice, HeldDevices, NodeSet, PageSize, is_default};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -22,6 +22,8 @@ pub struct Placement {
     /// Bytes booked by page size: on `mems`, or without them anywhere on the machine.
     #[serde(skip_serializing_if = "is_default")]
     pub hugepages: BTreeMap<PageSize, u64>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub devices: Option<Box<HeldDevices>>,
     /// The strictest policy that this placement meets; absent if nothing is pinned.
     #[serde(skip_serializing_if = "is_default")]
     pub alignment: Option<Alignment>,
@@ -43,6 +45,10 @@ pub struct History {
 }
 
 impl Placement {
+    pub fn claimed(&self) -> &[HeldDevice] {
+        self.devices.as_ref().map_or(&[], |devices| &devices.claimed)
+    }
+
     pub fn bytes(&self, kind: MemoryKind) -> u64 {
         match kind {
             MemoryKind::Ordinary => self.memory,

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::limits::{MAX_LABELS, MAX_MEMBERS};
 use super::resources::{at_most_one, check_range};
 use super::{
-    CgroupPath, CpuSet, Enforcement, Error, Id, MAX_AMOUNT, MemberSpec, Name, Overhead, Placement, Policy,
-    Resources, Result, Role, Shares, WorkloadSpec, check_text, is_default, peak,
+    CgroupPath, CpuSet, Enforcement, Error, HeldDevice, Id, MAX_AMOUNT, MemberSpec, Name, Overhead,
+    Placement, Policy, Resources, Result, Role, Shares, WorkloadSpec, check_text, is_default, peak,
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -182,6 +182,11 @@ impl Workload {
     /// Every CPU that no other workload may have.
     pub fn held_cpus(&self) -> CpuSet {
         self.placements().fold(self.held_back.clone(), |held, placement| held | &placement.cpus)
+    }
+
+    /// A device that the whole and a member hold, or an init and its heir, comes once for each.
+    pub fn held_devices(&self) -> impl Iterator<Item = &HeldDevice> {
+        self.placements().flat_map(Placement::claimed)
     }
 
     /// The weight of the whole, if it or any member names one.

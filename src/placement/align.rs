@@ -33,6 +33,8 @@ impl<'a> Draft<'a> {
         let pinned =
             |kind: usize| peak(&|demand| if demand.memory.pinned { demand.memory.amounts[kind] } else { 0 });
         total.memory.amounts = (0..self.placer.memory.kinds.len()).map(pinned).collect();
+        total.claims = self.total_claims();
+        total.near = mask::union(self.slots.iter().map(|slot| slot.demand.near));
         total
     }
 
@@ -79,17 +81,28 @@ impl<'a> Draft<'a> {
         if sources.iter().any(Source::is_empty) {
             return Err(self.lacks_cpus(&total.cpus, &all));
         }
+        if self.slots.iter().any(|slot| slot.devices_due) {
+            sources.extend(self.device_sources(WHOLE, &total.claims)?);
+        }
         if total.memory.books_nodes() {
             sources
                 .extend(Some(self.memory_source(WHOLE, &total.memory)).filter(|source| !source.is_empty()));
         }
-        self.merge(&total, &sources).map(Some).ok_or_else(|| self.misaligned(&total, &all))
+        let hint = self.merge(&total, &sources).ok_or_else(|| self.misaligned(&total, &all))?;
+        Ok((!self.is_scattered(&total, hint)).then_some(hint))
+    }
+
+    /// Where claims have no node in common, the hint is the whole machine. Following it would pin memory
+    /// to every node, so the devices are taken first and the rest goes next to them.
+    fn is_scattered(&self, demand: &Demand, hint: Hint) -> bool {
+        !demand.claims.is_empty() && !hint.preferred && hint.mask == Some(self.placer.topology.all())
     }
 
     /// Meets what is due of one slot's demand.
     pub fn fill(&mut self, slot: usize, common: Option<Hint>) -> Result<()> {
         let own = &self.slots[slot];
-        if !(own.cpus_due || own.memory_due) || own.demand.cpus.count == 0 && !own.demand.memory.pinned {
+        let pins = own.demand.cpus.count > 0 || own.demand.memory.pinned;
+        if !(pins && (own.cpus_due || own.memory_due) || own.devices_due) {
             return Ok(());
         }
         let pool = self.pool(slot);
@@ -98,11 +111,23 @@ impl<'a> Draft<'a> {
             None if self.is_untied(slot, &pool) => self.own_hint(slot, &pool)?,
             None => return self.fill_anchored(slot),
         };
+        if self.slots[slot].devices_due && self.is_scattered(&self.slots[slot].demand, hint) {
+            return self.fill_anchored(slot);
+        }
+        if let Some(nodes) = hint.mask {
+            self.take_devices(slot, &[nodes])?;
+            if self.rules.is_strict() && self.device_homes(slot).any(|home| home & nodes == 0) {
+                return Err(self.misaligned(&self.slots[slot].demand, &pool));
+            }
+        }
         if self.slots[slot].demand.cpus.count > 0 {
             self.take_cpus(slot, &pool, hint)?;
         }
         if self.slots[slot].demand.memory.pinned {
             self.take_memory(slot, hint)?;
+        }
+        if self.slots[slot].devices_due {
+            self.take_devices(slot, &[self.nodes_pinned(slot)])?;
         }
         let achieved = self.achieved(slot);
         let promised = if hint.preferred { Alignment::Restricted } else { Alignment::BestEffort };
@@ -137,6 +162,9 @@ impl<'a> Draft<'a> {
             if sources[0].is_empty() {
                 return Err(self.lacks_cpus(&demand.cpus, pool));
             }
+        }
+        if self.slots[slot].devices_due {
+            sources.extend(self.device_sources(slot, &demand.claims)?);
         }
         if demand.memory.books_nodes() {
             let source = self.memory_source(slot, &demand.memory);
@@ -175,7 +203,13 @@ impl<'a> Draft<'a> {
             }
         }
         let near = hint.mask.map(|mask| self.cpus_near(mask));
-        let cpus = self.choose(pool, near.as_slice(), demand.cpus.count, 1);
+        let count = demand.cpus.count;
+        let cpus = match (&near, mask::union(self.device_homes(slot)) & hint.mask.unwrap_or(0)) {
+            (Some(near), homes @ 1..) if !self.rules.across_nodes => {
+                self.choose(pool, &[self.cpus_near(homes), near.clone()], count, 1)
+            }
+            (_, homes) => self.choose(pool, near.as_slice(), count, width(homes).max(1)),
+        };
         let cpus = cpus.ok_or_else(|| self.lacks_cpus(&demand.cpus, pool))?;
         if self.rules.is_strict() && near.is_some_and(|near| !cpus.is_subset(&near)) {
             return Err(self.misaligned(&demand, pool));
@@ -225,7 +259,7 @@ impl<'a> Draft<'a> {
         (!preferred || width(wider) == source.preferred_width).then_some(wider)
     }
 
-    /// The strictest policy that a slot's CPUs and memory meet.
+    /// The strictest policy that a slot's CPUs, memory and devices meet.
     pub fn achieved(&self, slot: usize) -> Alignment {
         let nodes = self.nodes_held(slot);
         if width(nodes) == 1 {
@@ -242,6 +276,7 @@ impl<'a> Draft<'a> {
         let for_cpus = self.least_cpu_width(&demand.cpus);
         width(nodes) <= for_cpus
             || demand.memory.books_nodes() && width(nodes) <= self.least_memory_width(&demand.memory)
+            || self.devices_need(demand, nodes)
             || self
                 .least_sockets(for_cpus)
                 .is_some_and(|least| self.placer.topology.sockets_spanned(nodes) <= least)

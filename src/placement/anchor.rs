@@ -19,7 +19,11 @@ impl Draft<'_> {
     /// The nodes that a slot should stay on.
     pub fn anchor(&self, slot: usize) -> Mask {
         let (of_cpus, of_memory) = self.named_nodes(slot);
-        self.unit_nodes(slot) | of_cpus | of_memory
+        let own = self.unit(slot).map(|slot| self.nodes_pinned(slot) | self.slots[slot].demand.near);
+        match mask::union(own) | of_cpus | of_memory {
+            0 => mask::union(self.unit(slot).flat_map(|slot| self.device_homes(slot))),
+            tied => self.with_devices(tied, self.unit(slot), 0),
+        }
     }
 
     pub fn fill_anchored(&mut self, slot: usize) -> Result<()> {
@@ -45,6 +49,7 @@ impl Draft<'_> {
             // A return to what was granted once is not judged again.
             before |= self.placer.topology.nodes_of(&recalled);
         }
+        self.take_anchored_devices(slot, &pool)?;
         if moves_cpus {
             match demand.cpus.exact {
                 Some(named) => self.take_named(slot, named, &pool)?,
@@ -57,11 +62,10 @@ impl Draft<'_> {
         }
         if !self.stays_aligned(slot, before) {
             let asked = if self.rules.as_one { self.total_demand() } else { demand };
-            let note = format!(
-                "it is tied to {}",
-                self.nodes_text(before | self.named_nodes(slot).0 | self.named_nodes(slot).1)
-            );
-            return Err(self.misaligned(&asked, &pool).note(note));
+            let tied = before | asked.near | self.named_nodes(slot).0 | self.named_nodes(slot).1;
+            let note = format!("it is tied to {}", self.nodes_text(tied));
+            let error = self.misaligned(&asked, &pool);
+            return Err(if tied == 0 { error } else { error.note(note) });
         }
         self.slots[slot].alignment = Some(self.achieved(slot));
         Ok(())
@@ -128,11 +132,13 @@ impl Draft<'_> {
             return Ok(());
         }
         let anchor = topology.nearest(self.anchor(slot), topology.with_cpus);
-        let own = topology.nearest(self.nodes_held(slot) | demand.memory.named, topology.with_cpus);
+        let own = self.with_devices(self.nodes_pinned(slot) | demand.memory.named, slot..slot + 1, anchor);
+        let own = topology.nearest(own, topology.with_cpus);
         let source = self.cpu_source(&demand.cpus, &(&pool | &held), topology.nodes_of(&held));
         let search = self.search(&demand, true);
         let inside = |outer| source.best_between(&search, 0, outer);
-        let spreads = self.rules.across_nodes && demand.memory.named != 0 && source.offers(own);
+        let is_bound = demand.memory.named != 0 || self.device_homes(slot).next().is_some();
+        let spreads = self.rules.across_nodes && is_bound && source.offers(own);
         let nodes = spreads.then_some(own).or_else(|| inside(own)).or_else(|| inside(anchor));
         let nodes = nodes
             .or_else(|| source.best_between(&search, anchor, Mask::MAX))

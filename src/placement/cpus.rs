@@ -57,7 +57,7 @@ impl Draft<'_> {
     /// The fewest nodes that have the CPUs on the empty machine, reserved ones included.
     pub fn least_cpu_width(&self, demand: &CpuDemand) -> usize {
         let topology = &self.placer.topology;
-        let need = Need { amount: demand.count.into(), supply: topology.count_by_node(&self.class(demand)) };
+        let need = Need::new(demand.count.into(), topology.count_by_node(&self.class(demand)));
         need.least_width(topology.with_cpus).unwrap_or(mask::width(topology.with_cpus))
     }
 
@@ -70,7 +70,7 @@ impl Draft<'_> {
     /// The sets of nodes that contain `required` and have the demand's count in `pool`.
     pub fn cpu_source(&self, demand: &CpuDemand, pool: &CpuSet, required: Mask) -> Source {
         let topology = &self.placer.topology;
-        let mut need = Need { amount: demand.count.into(), supply: topology.count_by_node(pool) };
+        let mut need = Need::new(demand.count.into(), topology.count_by_node(pool));
         if self.caution.whole_cores && topology.even_width.is_none() {
             for (node, supply) in topology.nodes.iter().zip(&mut need.supply) {
                 if *supply >= need.amount

@@ -148,19 +148,22 @@ impl Placer {
     ) -> Result<Workload> {
         self.check_names(&workload, before)?;
         let cut_short = &Cell::new(false);
-        let mut refusal =
-            match (Case { placer: self, ledger, supply, cut_short }).settle(&mut workload, before) {
-                Ok(()) => return Ok(workload),
-                Err(refusal) if refusal.kind() != ErrorKind::Deferred => return Err(refusal),
-                Err(refusal) => refusal,
-            };
+        let mut refusal = match (Case { placer: self, ledger, supply, is_ideal: false, cut_short })
+            .settle(&mut workload, before)
+        {
+            Ok(()) => return Ok(workload),
+            Err(refusal) if refusal.kind() != ErrorKind::Deferred => return Err(refusal),
+            Err(refusal) => refusal,
+        };
         if cut_short.replace(false) {
             refusal = refusal.note("the search for nodes was cut short, so naming them may help");
         }
         let mut before = before.cloned();
         workload.held_back = CpuSet::new();
         alone(&mut workload, before.as_mut());
-        let empty = Case { placer: self, ledger: &Ledger::default(), supply: &Supply::default(), cut_short };
+        let supply =
+            &Supply { devices: supply.devices.clone(), near: supply.near.clone(), ..Supply::default() };
+        let empty = Case { placer: self, ledger: &Ledger::default(), supply, is_ideal: true, cut_short };
         match empty.settle(&mut workload, before.as_ref()) {
             Err(never) if !cut_short.get() && ledger.is_empty() => Err(Error::infeasible(never.message())),
             Err(never) if !cut_short.get() => {

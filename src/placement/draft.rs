@@ -12,8 +12,8 @@ use super::mask::{self, Mask};
 use super::request::{Demand, Rules, about_member};
 use super::search::Search;
 use crate::model::{
-    Alignment, CpuSet, Error, History, Ledger, NodeOrder, Placement, Result, Role, Supply, Workload,
-    is_default,
+    Alignment, CpuSet, Error, HeldDevices, History, Ledger, NodeOrder, Placement, Result, Role, Supply,
+    Workload, is_default,
 };
 
 /// The slot of the workload as a whole. Member `i` has slot `i + 1`.
@@ -27,11 +27,13 @@ pub struct Slot<'a> {
     pub cpus: CpuSet,
     pub mems: Mask,
     pub booked: Amounts,
+    pub devices: Option<Box<HeldDevices>>,
     pub alignment: Option<Alignment>,
     pub history: History,
     /// Whether this decision is about its CPUs. A shortfall elsewhere must not block it.
     pub cpus_due: bool,
     pub memory_due: bool,
+    pub devices_due: bool,
 }
 
 impl Slot<'_> {
@@ -56,6 +58,8 @@ pub struct Case<'a> {
     pub placer: &'a Placer,
     pub ledger: &'a Ledger,
     pub supply: &'a Supply,
+    /// Whether every device counts as healthy, to learn if a refusal is for good.
+    pub is_ideal: bool,
     /// Set once a search has run out of steps.
     pub cut_short: &'a Cell<bool>,
 }
@@ -115,13 +119,22 @@ impl<'a> Draft<'a> {
                 cpus: &placed.cpus & &topology.online,
                 mems: topology.mask_of(&placed.mems) & topology.with_memory,
                 booked: placer.memory.amounts(|kind| placed.bytes(kind)),
+                devices: placed.devices.clone(),
+                devices_due: false,
                 alignment: placed.alignment,
                 history: placed.history.as_deref().cloned().unwrap_or_default(),
                 cpus_due: earlier.get(slot).is_none_or(|earlier| earlier.cpus != demand.cpus),
                 memory_due: earlier.get(slot).is_none_or(|earlier| earlier.memory != demand.memory),
                 demand,
             });
-        let (groups, slots, rules) = (groups.collect(), slots.collect(), placer.rules(workload));
+        let (groups, mut slots, rules) =
+            (groups.collect(), slots.collect::<Vec<_>>(), placer.rules(workload));
+        let members = workload.members.iter().map(|member| (!member.retired).then_some(&member.resources));
+        for (slot, asked) in [workload.reserve.as_deref()].into_iter().chain(members).enumerate() {
+            if let Some(asked) = asked.filter(|asked| !asked.claims.is_empty() || !asked.near.is_empty()) {
+                slots[slot].await_devices(case, asked, slot >= earlier.len());
+            }
+        }
         Draft { case, placer, workload, recorded, rules, caution, free, groups, slots, split_core: false }
     }
 
@@ -188,6 +201,7 @@ impl<'a> Draft<'a> {
                 hugepages,
                 mems: placer.topology.ids_of(slot.mems),
                 cpus: slot.cpus,
+                devices: slot.devices,
                 history: (!is_default(&slot.history)).then(|| Box::new(slot.history)),
             }
         };
@@ -195,8 +209,13 @@ impl<'a> Draft<'a> {
     }
 
     /// The nodes that a slot has CPUs or memory on.
-    pub fn nodes_held(&self, slot: usize) -> Mask {
+    pub fn nodes_pinned(&self, slot: usize) -> Mask {
         self.placer.topology.nodes_of(&self.slots[slot].cpus) | self.slots[slot].mems
+    }
+
+    /// Those, and the nodes of its devices.
+    pub fn nodes_held(&self, slot: usize) -> Mask {
+        self.with_devices(self.nodes_pinned(slot), slot..slot + 1, 0)
     }
 
     /// The slots that are aligned together with `slot`.
@@ -206,7 +225,8 @@ impl<'a> Draft<'a> {
     }
 
     pub fn unit_nodes(&self, slot: usize) -> Mask {
-        mask::union(self.unit(slot).map(|slot| self.nodes_held(slot)))
+        let pinned = mask::union(self.unit(slot).map(|slot| self.nodes_pinned(slot)));
+        self.with_devices(pinned, self.unit(slot), 0)
     }
 }
 

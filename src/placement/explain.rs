@@ -5,11 +5,11 @@ use super::mask::{self, Mask, bit, width};
 use super::request::{CpuDemand, Demand, MemoryDemand};
 use crate::model::{Alignment, Bytes, CpuSet, Error, Ledger, MemoryKind, Name, Supply, Workload};
 
-const NODES_SHOWN: usize = 8;
+pub const NODES_SHOWN: usize = 8;
 const HOLDERS_SHOWN: usize = 3;
 
 /// Joins the first few items, and counts the rest.
-fn some_of(items: impl Iterator<Item = String>, shown: usize) -> String {
+pub fn some_of(items: impl Iterator<Item = String>, shown: usize) -> String {
     let mut items = items.fuse();
     let mut text = items.by_ref().take(shown).collect::<Vec<_>>().join(", ");
     match items.count() {
@@ -168,20 +168,32 @@ impl Draft<'_> {
         if demand.cpus.count > 0 {
             asked.push(self.cpus_asked(&demand.cpus));
             free.push(self.free_cpus(pool));
-            widths.push(self.least_cpu_width(&demand.cpus));
+            widths.push((self.least_cpu_width(&demand.cpus), "CPUs"));
         }
         if demand.memory.books_nodes() {
             asked.push(self.amounts_text(&demand.memory, |kind| demand.memory.amounts[kind]));
             free.push(self.free_memory(&demand.memory, self.placer.topology.with_cpus | demand.memory.named));
-            widths.push(self.least_memory_width(&demand.memory));
+            widths.push((self.least_memory_width(&demand.memory), "memory"));
         }
+        for &claim in &demand.claims {
+            asked.push(claim.to_string());
+            free.push(self.free_devices(claim.resource));
+            widths.extend(Some((self.least_device_width(claim), "devices")).filter(|(nodes, _)| *nodes > 0));
+        }
+        if demand.near != 0 {
+            asked.push("what it is to be near".to_owned());
+            free.push(format!("that is on {}", self.nodes_text(demand.near)));
+        }
+        widths.dedup_by_key(|(nodes, _)| *nodes);
         let place = match widths[..] {
             _ if self.rules.align == Alignment::SingleNumaNode => "one node".to_owned(),
-            [cpus, memory] if cpus != memory => {
-                format!("the same fewest nodes, which are {cpus} for the CPUs but {memory} for the memory")
+            [(nodes, first), (others, second), ..] => {
+                format!(
+                    "the same fewest nodes, which are {nodes} for the {first} but {others} for the {second}"
+                )
             }
-            [] | [1, ..] => "one node".to_owned(),
-            [nodes, ..] => format!("{nodes} nodes"),
+            [] | [(1, _)] => "one node".to_owned(),
+            [(nodes, _)] => format!("{nodes} nodes"),
         };
         Error::deferred(format!("needs {} on {place}: {}", asked.join(" and "), free.join("; ")))
     }

@@ -96,7 +96,7 @@ impl Draft<'_> {
         if mask::nodes(topology.general).any(suffices) {
             return 1;
         }
-        let needs = demand.wants().map(|(kind, amount)| Need { amount, supply: allocatable[kind].clone() });
+        let needs = demand.wants().map(|(kind, amount)| Need::new(amount, allocatable[kind].clone()));
         let family = Family { nodes: topology.general, required: 0, needs: needs.collect() };
         let narrowest = Search::new(topology, false, self.case.cut_short).narrowest(&family);
         width(narrowest.unwrap_or(topology.general))
@@ -106,7 +106,7 @@ impl Draft<'_> {
     pub fn memory_source(&self, slot: usize, demand: &MemoryDemand) -> Source {
         let general = self.placer.topology.general;
         let needs: Vec<_> =
-            demand.wants().map(|(kind, amount)| Need { amount, supply: self.usable(kind) }).collect();
+            demand.wants().map(|(kind, amount)| Need::new(amount, self.usable(kind))).collect();
         let taken = self.groups_beside(Some(slot));
         // Groups overlap only after nodes have come and gone. Such nodes take nothing more.
         let (touched, disputed) =

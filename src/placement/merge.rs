@@ -97,13 +97,14 @@ pub fn compromise(search: &Search, sources: &[Source]) -> Option<Mask> {
 /// A list whose pick starts as all of its nodes, and can lose some while its needs stay met.
 struct Pick<'a> {
     family: &'a Family,
+    nodes: Mask,
     slack: SmallVec<[u64; 4]>,
 }
 
 impl Pick<'_> {
     fn without(&self, node: usize) -> Option<SmallVec<[u64; 4]>> {
         let slack = self.slack.iter().zip(&self.family.needs);
-        let slack = slack.map(|(slack, need)| slack.checked_sub(need.supply[node]));
+        let slack = slack.map(|(slack, need)| slack.checked_sub(need.owed_to(node, self.nodes)));
         if has(self.family.required, node) { None } else { slack.collect() }
     }
 }
@@ -118,8 +119,12 @@ fn is_intersection(search: &Search, sources: &[Source], mask: Mask) -> bool {
             common &= group;
         } else if within(mask, family.nodes) && family.contains(family.nodes) {
             common &= family.nodes;
-            let slack = family.needs.iter().map(|need| mask::sum(&need.supply, family.nodes) - need.amount);
-            picks.extend((0..source.lists).map(|_| Pick { family, slack: slack.clone().collect() }));
+            let slack = family.needs.iter().map(|need| need.supplied(family.nodes) - need.amount);
+            picks.extend((0..source.lists).map(|_| Pick {
+                family,
+                nodes: family.nodes,
+                slack: slack.clone().collect(),
+            }));
         } else {
             return false;
         }
@@ -138,9 +143,11 @@ fn shed(search: &Search, picks: &mut [Pick], surplus: Mask) -> bool {
             earlier.iter().any(|other| std::ptr::eq(other.family, pick.family) && other.slack == pick.slack);
         let Some(slack) = pick.without(node).filter(|_| !is_repeat) else { continue };
         let before = std::mem::replace(&mut picks[index].slack, slack);
+        picks[index].nodes ^= mask::bit(node);
         if search.step() && shed(search, picks, surplus & (surplus - 1)) {
             return true;
         }
+        picks[index].nodes ^= mask::bit(node);
         picks[index].slack = before;
     }
     false

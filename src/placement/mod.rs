@@ -8,6 +8,7 @@ mod anchor;
 mod capacity;
 mod cpus;
 mod decide;
+mod devices;
 mod distribute;
 mod draft;
 mod explain;

@@ -44,7 +44,7 @@ impl Placer {
     /// Fits a workload of the ledger to changed hardware: keeps what is valid, drops offline CPUs,
     /// tops up where it can, and sets or clears `Degraded::Shortfall`. `None` if nothing changes.
     pub fn refit(&self, ledger: &Ledger, supply: &Supply, workload: &Workload) -> Option<Workload> {
-        let case = Case { placer: self, ledger, supply, cut_short: &Cell::new(false) };
+        let case = Case { placer: self, ledger, supply, is_ideal: false, cut_short: &Cell::new(false) };
         let mut draft = Draft::new(case, workload, Some(workload), Caution::default());
         let whole = workload.reservation.as_ref().map(|whole| &whole.cpus);
         let had =

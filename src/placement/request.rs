@@ -1,14 +1,15 @@
 //! Reads a workload as what placement must find for it, and checks that against the machine.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use super::Placer;
 use super::capacity::Amounts;
 use super::mask::{self, Mask};
 use super::pack::Packing;
 use crate::model::{
-    Alignment, CoreKind, CpuOption, CpuSet, Error, MemoryKind, NodeOrder, PageSize, Resources, Result, Role,
-    Scope, Workload, peak_in_order,
+    Alignment, CoreKind, CpuOption, CpuSet, Error, MemoryKind, NodeOrder, PageSize, Printable, Resources,
+    Result, Role, Scope, Workload, peak_in_order,
 };
 
 /// A workload's policy over the machine's.
@@ -60,10 +61,26 @@ impl MemoryDemand {
     }
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Claim<'a> {
+    pub resource: &'a str,
+    /// Never 0.
+    pub count: u32,
+}
+
+impl fmt::Display for Claim<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {}", self.count, Printable(self.resource))
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Demand<'a> {
     pub cpus: CpuDemand<'a>,
     pub memory: MemoryDemand,
+    pub claims: Vec<Claim<'a>>,
+    /// The nodes of the devices to be near.
+    pub near: Mask,
 }
 
 /// Whether two sets of resources differ in nothing that is placed.
@@ -161,8 +178,11 @@ impl Placer {
     }
 
     fn check_resources(&self, now: &Resources, then: Option<&Resources>) -> Result<()> {
-        if !now.claims.is_empty() || !now.near.is_empty() {
-            return Err(Error::unsupported("this release places no devices; leave out claims and near"));
+        // cgpin cannot take a device away from a process that has it open.
+        if then.is_some_and(|then| then.claims != now.claims || then.near != now.near) {
+            return Err(Error::invalid(
+                "claims and near cannot be resized; remove the member and add it anew",
+            ));
         }
         fn list(resources: &Resources) -> Option<&CpuSet> {
             resources.exclusive_cpuset.as_ref().or(resources.cpuset_cpus.as_ref())
@@ -200,7 +220,7 @@ impl Placer {
     fn demand<'a>(&self, resources: Option<&'a Resources>) -> Demand<'a> {
         let Some(resources) = resources else {
             let memory = MemoryDemand { amounts: self.memory.amounts(|_| 0), ..MemoryDemand::default() };
-            return Demand { cpus: CpuDemand::default(), memory };
+            return Demand { memory, ..Demand::default() };
         };
         let pinned = resources.pins_memory();
         let named = resources.cpuset_mems.as_ref().map_or(0, |nodes| self.topology.mask_of(nodes));
@@ -208,6 +228,7 @@ impl Placer {
             MemoryKind::Ordinary => resources.memory_bytes().filter(|_| pinned).unwrap_or(0),
             MemoryKind::Huge(size) => resources.hugepages.get(&size).copied().unwrap_or(0),
         });
+        let claims = resources.claims.iter().filter(|(_, count)| **count > 0);
         Demand {
             cpus: CpuDemand {
                 count: resources.exclusive_count(),
@@ -216,6 +237,8 @@ impl Placer {
                 confined: resources.cpuset_cpus.as_ref(),
             },
             memory: MemoryDemand { pinned, named: named & self.topology.with_memory, amounts },
+            claims: claims.map(|(resource, count)| Claim { resource, count: *count }).collect(),
+            near: 0,
         }
     }
 

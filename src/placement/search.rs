@@ -1,6 +1,7 @@
 //! Finds the best set of nodes of a given width, by walking the sets in the order of their rank.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -19,10 +20,39 @@ pub type ByNode = SmallVec<[u64; 8]>;
 pub struct Need {
     pub amount: u64,
     pub supply: ByNode,
+    /// Devices on several nodes, by those nodes. `supply` has them on each, but a set gets them once.
+    pub shared: Vec<(Mask, u64)>,
 }
 
 impl Need {
-    /// The fewest of `nodes` that supply the amount.
+    pub fn new(amount: u64, supply: ByNode) -> Need {
+        Need { amount, supply, shared: Vec::new() }
+    }
+
+    /// A device counts for a set that has any of its nodes.
+    pub fn of_devices(amount: u64, nodes: usize, homes: impl Iterator<Item = Mask>) -> Need {
+        let (mut supply, mut shared): (ByNode, _) = (smallvec![0; nodes], BTreeMap::new());
+        for home in homes {
+            mask::nodes(home).for_each(|node| supply[node] += 1);
+            if width(home) > 1 {
+                *shared.entry(home).or_default() += 1;
+            }
+        }
+        Need { amount, supply, shared: shared.into_iter().collect() }
+    }
+
+    pub fn supplied(&self, mask: Mask) -> u64 {
+        let repeats = |(home, count): &(Mask, u64)| width(home & mask).saturating_sub(1) as u64 * count;
+        mask::sum(&self.supply, mask) - self.shared.iter().map(repeats).sum::<u64>()
+    }
+
+    /// What `mask` supplies only through `node`.
+    pub fn owed_to(&self, node: usize, mask: Mask) -> u64 {
+        let kept = self.shared.iter().filter(|(home, _)| has(*home, node) && home & mask & !bit(node) != 0);
+        self.supply[node] - kept.map(|(_, count)| count).sum::<u64>()
+    }
+
+    /// No fewer of `nodes` supply the amount. Without shared devices, so many do.
     pub fn least_width(&self, nodes: Mask) -> Option<usize> {
         if mask::nodes(nodes).any(|node| self.supply[node] >= self.amount) {
             return Some(1);
@@ -51,7 +81,7 @@ impl Family {
         mask != 0
             && within(mask, self.nodes)
             && within(self.required, mask)
-            && self.needs.iter().all(|need| mask::sum(&need.supply, mask) >= need.amount)
+            && self.needs.iter().all(|need| need.supplied(mask) >= need.amount)
     }
 
     /// No member is narrower than this. `None` if there is no member.
@@ -177,8 +207,8 @@ struct Walk<'a> {
     search: &'a Search<'a>,
     choices: SmallVec<[usize; 16]>,
     needs: SmallVec<[&'a Need; 4]>,
-    /// By need, `n` and `k`: the most that `k` of the first `n` choices supply. With one need this
-    /// bound is exact, and the walk never turns back.
+    /// By need, `n` and `k`: the most that `k` of the first `n` choices supply. With one need and no
+    /// shared device this bound is exact, and the walk never turns back.
     most: SmallVec<[u64; 32]>,
     picks: usize,
     size: usize,
@@ -207,7 +237,8 @@ impl Walk<'_> {
             return;
         }
         if left == 0 {
-            if (self.accept)(kept) {
+            let is_met = |need: &&Need| need.shared.is_empty() || need.supplied(kept) >= need.amount;
+            if self.needs.iter().all(is_met) && (self.accept)(kept) {
                 self.best = Some((distance, kept));
             }
             return;

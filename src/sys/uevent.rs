@@ -21,20 +21,23 @@ impl Uevents {
         Ok(Uevents(socket))
     }
 
-    /// Reads what is queued, and tells whether any of it may concern one of `subsystems`. A message
-    /// is only a reason to look at sysfs, so its sender does not matter.
-    pub fn drain(&self, subsystems: &[&str]) -> bool {
+    /// Reads what is queued, and tells for each group of subsystems whether any of it may concern one.
+    /// A message is only a reason to look at sysfs, so its sender does not matter.
+    pub fn drain<const N: usize>(&self, groups: [&[&str]; N]) -> [bool; N] {
         let mut message = [0u8; 4096];
-        let mut concerned = false;
+        let mut concerned = [false; N];
         for _ in 0..1024 {
             match recv(self.0.as_raw_fd(), &mut message, MsgFlags::empty()) {
                 Ok(length) => {
                     let fields = message.get(..length).unwrap_or(&message).split(|byte| *byte == 0);
-                    let mut named = fields.filter_map(|field| field.strip_prefix(b"SUBSYSTEM="));
-                    concerned |= named.any(|name| subsystems.iter().any(|wanted| wanted.as_bytes() == name));
+                    for name in fields.filter_map(|field| field.strip_prefix(b"SUBSYSTEM=")) {
+                        for (is_concerned, subsystems) in concerned.iter_mut().zip(groups) {
+                            *is_concerned |= subsystems.iter().any(|wanted| wanted.as_bytes() == name);
+                        }
+                    }
                 }
                 // Messages were dropped.
-                Err(Errno::ENOBUFS) => concerned = true,
+                Err(Errno::ENOBUFS) => concerned = [true; N],
                 Err(Errno::EINTR) => {}
                 Err(_) => break,
             }

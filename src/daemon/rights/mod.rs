@@ -14,7 +14,7 @@ use self::processes::{Sources, VettedProcesses};
 pub use self::rules::roots_alone;
 use crate::api::Change;
 use crate::engine::Session;
-use crate::model::{Caller, Error, Result};
+use crate::model::{Caller, Error, Lifeline, Result};
 use crate::sys::process::Process;
 
 /// Who connected, as the kernel recorded it then.
@@ -41,13 +41,15 @@ impl Peer {
 pub struct Ticket {
     pub peer: Peer,
     pub change: Change,
+    /// Of a connection that reports devices.
+    pub lifeline: Option<Lifeline>,
     translated: bool,
     held: Option<Arc<[Process]>>,
 }
 
 impl Ticket {
     pub fn new(peer: Peer, change: Change) -> Ticket {
-        Ticket { peer, change, translated: false, held: None }
+        Ticket { peer, change, lifeline: None, translated: false, held: None }
     }
 
     /// From here on, a process that ends is noticed, even if another takes its PID.
@@ -68,7 +70,7 @@ pub fn authorize(ticket: &mut Ticket, session: &mut Session<'_>) -> Result<Calle
     }
     ticket.held.iter().flat_map(|held| held.iter()).try_for_each(processes::check_running)?;
     if peer.trusted {
-        return Ok(Caller::trusted(peer.uid));
+        return Ok(Caller { lifeline: ticket.lifeline.clone(), ..Caller::trusted(peer.uid) });
     }
 
     let reader = session.reader();
@@ -83,9 +85,13 @@ pub fn authorize(ticket: &mut Ticket, session: &mut Session<'_>) -> Result<Calle
 
     ticket.hold_processes()?;
     let Some(held) = ticket.held.clone().filter(|held| !held.is_empty()) else {
-        return Ok(Caller { uid: peer.uid, vetted: None });
+        return Ok(Caller { uid: peer.uid, ..Caller::default() });
     };
     let machine = reader.machine()?;
     let sources = reader.with_ledger(|ledger| Sources::new(peer.uid, rights, ledger, &machine));
-    Ok(Caller { uid: peer.uid, vetted: Some(Arc::new(VettedProcesses::new(held, &sources)?)) })
+    Ok(Caller {
+        uid: peer.uid,
+        vetted: Some(Arc::new(VettedProcesses::new(held, &sources)?)),
+        lifeline: None,
+    })
 }

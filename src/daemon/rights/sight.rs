@@ -38,7 +38,7 @@ impl Sight {
     /// Of what happens to others, a user learns only the new shared pool.
     pub fn of_event(self, event: &Event) -> Option<Event> {
         let owner = event.grant.as_ref().map(|grant| grant.owner);
-        if self == Sight::All || owner.map(Sight::OwnedBy) == Some(self) {
+        if self == Sight::All || event.kind == EventKind::Devices || owner.map(Sight::OwnedBy) == Some(self) {
             return Some(event.clone());
         }
         let reconfigured = event.kind == EventKind::Reconfigured;

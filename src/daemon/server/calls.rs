@@ -8,7 +8,7 @@ use super::jobs::{Job, Pending};
 use super::link::Link;
 use super::watchers::Watcher;
 use crate::api::wire::{self, Call};
-use crate::api::{INTERFACE, Request};
+use crate::api::{Change, INTERFACE, Request};
 use crate::daemon::{log, rights};
 use crate::model::{Error, LogLevel, Quoted};
 
@@ -59,7 +59,12 @@ impl Server {
                 wire::encode_result(&answer.and_then(|reply| peer.sight(&self.view.config()).of_reply(reply)))
             }
             Some(Ok(Request::Change(change))) => match change.wait() {
-                Ok(wait) => return self.submit(Job::Change(Pending::new(link, change, wait))),
+                Ok(wait) => {
+                    if peer.trusted && matches!(change, Change::ReportDevices(_)) {
+                        self.make_provider(&mut link);
+                    }
+                    return self.submit(Job::Change(Pending::new(link, change, wait)));
+                }
                 Err(error) => wire::encode_error(&error),
             },
             Some(Ok(Request::Reload(_))) if peer.trusted => return self.submit(Job::Reload(Some(link))),

@@ -41,13 +41,9 @@ pub struct Pending {
 
 impl Pending {
     pub fn new(link: Link, change: Change, wait: Duration) -> Pending {
-        Pending {
-            ticket: Ticket::new(link.peer, change),
-            link,
-            arrived: Instant::now(),
-            wait,
-            delayed: false,
-        }
+        let mut ticket = Ticket::new(link.peer, change);
+        ticket.lifeline = link.provider.as_ref().map(|provider| provider.lifeline.clone());
+        Pending { ticket, link, arrived: Instant::now(), wait, delayed: false }
     }
 
     /// Nobody would learn of what it took. A release is worth running all the same.
@@ -182,7 +178,10 @@ impl Server {
         }
         events.iter().for_each(|event| log_event(event, unasked));
         self.publish(events);
-        if events.iter().any(|event| matches!(event.kind, Changed | Released | Ended | Reconfigured)) {
+        if events
+            .iter()
+            .any(|event| matches!(event.kind, Changed | Released | Ended | Reconfigured | Devices))
+        {
             self.hub().unpark();
         }
     }
@@ -196,6 +195,7 @@ fn log_event(event: &Event, unasked: bool) {
         EventKind::Released => (LogLevel::Info, "released"),
         EventKind::Ended => (LogLevel::Info, "ended"),
         EventKind::Reconfigured => (LogLevel::Info, "reconfigured"),
+        EventKind::Devices => (LogLevel::Info, "devices"),
         EventKind::Degraded => (LogLevel::Warning, "degraded"),
         EventKind::Repaired => (LogLevel::Warning, "repaired"),
         EventKind::Warning | EventKind::Unknown => (LogLevel::Warning, "warning"),
@@ -213,6 +213,8 @@ fn log_change(ticket: &Ticket, arrived: Instant, outcome: &Result<Reply>) {
     let method = change.method().trim_start_matches("io.cgpin.");
     let (level, result) = match outcome {
         Ok(_) if change.is_dry_run() => (LogLevel::Debug, "dry-run"),
+        // Most reports only say that all is as before. The others cause an event.
+        Ok(_) if matches!(change, Change::ReportDevices(_)) => (LogLevel::Debug, "ok"),
         Ok(Reply::Release(reply)) if !reply.released => (LogLevel::Info, "absent"),
         Ok(_) => (LogLevel::Info, "ok"),
         Err(error) => match error.kind() {

@@ -9,6 +9,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::EpollFlags;
 use nix::sys::socket::{MsgFlags, recv, send};
 
+use super::provider::Provider;
 use super::seats::Seat;
 use crate::api::wire::Frames;
 use crate::daemon::rights::Peer;
@@ -29,6 +30,8 @@ pub struct Link {
     pub closing: bool,
     /// Whether epoll knows the socket.
     pub registered: bool,
+    /// Present once it has reported devices. It is never idle then.
+    pub provider: Option<Provider>,
     // Before the socket, so that the seat is free by the time that the peer sees the end.
     _seat: Seat,
     socket: UnixStream,
@@ -57,6 +60,7 @@ impl Link {
             oneway: false,
             closing: false,
             registered: false,
+            provider: None,
             _seat: seat,
             socket,
             input: Frames::default(),

@@ -9,6 +9,7 @@ mod jobs;
 mod link;
 #[cfg(test)]
 mod mock;
+mod provider;
 mod seats;
 #[cfg(test)]
 mod tests;
@@ -71,7 +72,8 @@ const LISTENER: u64 = 1;
 const TIMER: u64 = 2;
 const WAKE: u64 = 3;
 const TRIGGER: u64 = 4;
-const FIRST_LINK: u64 = 5;
+const PROVIDER_GONE: u64 = 5;
+const FIRST_LINK: u64 = 6;
 
 /// How long the listener rests when the daemon is out of descriptors or memory.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -80,6 +82,7 @@ pub struct Server {
     epoll: Epoll,
     listener: UnixListener,
     stop: EventFd,
+    provider_gone: Arc<EventFd>,
     timer: TimerFd,
     wake: Option<OwnedFd>,
     triggers: Option<Triggers>,
@@ -121,6 +124,7 @@ impl Server {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             listener: setup.listener,
             stop: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            provider_gone: Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?),
             timer: TimerFd::new(
                 ClockId::CLOCK_MONOTONIC,
                 TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK,
@@ -135,7 +139,12 @@ impl Server {
         };
         // Not one-shot, and never read: it must reach both threads.
         server.epoll.add(&server.stop, EpollEvent::new(EpollFlags::EPOLLIN, STOP))?;
-        let sources = [(server.listener.as_fd(), LISTENER), (server.timer.as_fd(), TIMER)].into_iter();
+        let sources = [
+            (server.listener.as_fd(), LISTENER),
+            (server.timer.as_fd(), TIMER),
+            (server.provider_gone.as_fd(), PROVIDER_GONE),
+        ]
+        .into_iter();
         let wake = server.wake.iter().map(|fd| (fd.as_fd(), WAKE));
         let triggers = server.triggers.iter().flat_map(Triggers::descriptors).map(|fd| (fd, TRIGGER));
         for (fd, token) in sources.chain(wake).chain(triggers) {
@@ -183,6 +192,7 @@ impl Server {
                 TIMER => self.on_timer(),
                 WAKE => self.submit(Job::Tend),
                 TRIGGER => self.on_trigger(),
+                PROVIDER_GONE => self.on_provider_gone(),
                 token => self.on_link(token, events[0].events()),
             }
         }
@@ -298,7 +308,7 @@ impl Server {
         let mut hub = self.hub();
         let interest = link.interest();
         if self.arm(&mut link, interest) {
-            if hub.timers.idle.is_none() {
+            if hub.timers.idle.is_none() && link.provider.is_none() {
                 hub.timers.idle = Some(link.idle_since + self.idle_time());
                 self.schedule(&mut hub);
             }

@@ -57,8 +57,9 @@ impl Server {
         let mut hub = self.hub();
         if is_due(&mut hub.timers.idle) {
             let idle_time = self.idle_time();
-            hub.resting.retain(|_, link| now < link.idle_since + idle_time);
-            hub.timers.idle = hub.resting.values().map(|link| link.idle_since + idle_time).min();
+            hub.resting.retain(|_, link| link.provider.is_some() || now < link.idle_since + idle_time);
+            let mortal = hub.resting.values().filter(|link| link.provider.is_none());
+            hub.timers.idle = mortal.map(|link| link.idle_since + idle_time).min();
         }
         if is_due(&mut hub.timers.accept) {
             self.rearm(&self.listener, LISTENER);

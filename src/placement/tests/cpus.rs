@@ -1,6 +1,6 @@
 use super::*;
 use crate::model::{Alignment, CoreKind};
-use ErrorKind::{Deferred, Infeasible, InvalidInput, Unsupported};
+use ErrorKind::{Deferred, Infeasible, InvalidInput};
 
 fn options(names: &str) -> String {
     format!("cpu.alpha-options = true\npolicy.cpu-options = [{names}]")
@@ -79,7 +79,6 @@ fn what_does_not_exist_is_bad_input_and_names_what_does() {
     assert_refused(rig.admit("a", pages.clone()), InvalidInput, "sizes are 2Mi");
     assert_refused(rig.admit_spec("a", json!({"limits": pages})), InvalidInput, "limits: there are no 1Gi");
     assert_refused(rig.admit_spec("a", json!({"reserve": pages})), InvalidInput, "reserve: there are no 1Gi");
-    assert_refused(rig.admit("a", json!({"claims": {"gpu": 1}})), Unsupported, "devices");
     for (option, fault) in [("align-by-socket", "is alpha"), ("strict-cpu-reservation", "whole machine")] {
         assert_refused(rig.admit_under("a", json!({"cpuOptions": [option]}), cpus(1)), InvalidInput, fault);
     }

@@ -1,0 +1,37 @@
+//! A connection that has reported devices, whose end the engine must hear of however it comes.
+
+use std::sync::Arc;
+
+use nix::sys::eventfd::EventFd;
+
+use super::jobs::Job;
+use super::link::Link;
+use super::{PROVIDER_GONE, Server};
+use crate::model::Lifeline;
+
+#[derive(Debug)]
+pub struct Provider {
+    pub lifeline: Lifeline,
+    gone: Arc<EventFd>,
+}
+
+impl Drop for Provider {
+    fn drop(&mut self) {
+        self.lifeline.cut();
+        // The counter cannot overflow.
+        let _ = self.gone.write(1);
+    }
+}
+
+impl Server {
+    pub(super) fn make_provider(&self, link: &mut Link) {
+        let new = || Provider { lifeline: Lifeline::default(), gone: Arc::clone(&self.provider_gone) };
+        link.provider.get_or_insert_with(new);
+    }
+
+    pub(super) fn on_provider_gone(&self) {
+        let _ = self.provider_gone.read();
+        self.rearm(&*self.provider_gone, PROVIDER_GONE);
+        self.submit(Job::Tend);
+    }
+}

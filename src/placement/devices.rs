@@ -1,0 +1,304 @@
+//! Which devices a slot may have, the nodes that they suggest, and which of them it takes.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use super::draft::{Case, Draft, Slot, WHOLE};
+use super::explain::{NODES_SHOWN, holders_text, some_of};
+use super::mask::{self, Mask, bit, width};
+use super::merge::Source;
+use super::request::{Claim, Demand};
+use super::search::{Family, Need, Search};
+use super::topology::Topology;
+use crate::model::{
+    CpuSet, Device, DeviceGrant, DeviceHealth, Error, HeldDevice, HeldDevices, NodeSet, Printable, Resources,
+    Result, Workload, is_default, peak_in_order,
+};
+
+/// A device that a slot may take.
+struct Offer<'a> {
+    id: &'a Arc<str>,
+    device: &'a Device,
+    nodes: Mask,
+    /// Whether an init has it, whose turn is over when the slot's comes.
+    is_reusable: bool,
+}
+
+impl Topology {
+    /// Where a device counts as being. A GPU may also name nodes that are only its own memory.
+    fn home_of(&self, ids: &NodeSet) -> Mask {
+        let nodes = self.mask_of(ids);
+        if nodes & self.with_cpus != 0 { nodes & self.with_cpus } else { self.nearest(nodes, self.with_cpus) }
+    }
+}
+
+impl Slot<'_> {
+    fn claimed(&self) -> &[HeldDevice] {
+        self.devices.as_ref().map_or(&[], |devices| &devices.claimed)
+    }
+
+    /// Completes the demand with what only the supply knows. A slot that `is_new` has its devices due.
+    pub fn await_devices(&mut self, case: Case<'_>, asked: &Resources, is_new: bool) {
+        let topology = &case.placer.topology;
+        let near = match (is_new, &self.devices) {
+            (true, _) => {
+                let named = asked.near.iter().filter_map(|name| case.supply.near.get(name));
+                mask::union(named.map(|nodes| topology.mask_of(nodes)))
+            }
+            (false, held) => held.as_ref().map_or(0, |held| topology.mask_of(&held.near)),
+        };
+        self.demand.near = topology.nearest(near, topology.with_cpus);
+        if case.is_ideal {
+            // A pool that is still to come makes no refusal final.
+            self.demand.claims.retain(|claim| {
+                let pool = case.supply.devices.get(claim.resource);
+                pool.is_some_and(|pool| pool.fault.is_none() && !pool.devices.is_empty())
+            });
+        }
+        self.devices_due = is_new && (near != 0 || !self.demand.claims.is_empty());
+    }
+}
+
+fn ids_in<'a>(held: impl IntoIterator<Item = &'a HeldDevice>, resource: &str) -> HashSet<&'a str> {
+    held.into_iter().filter(|held| *held.resource == *resource).map(|held| &*held.id).collect()
+}
+
+impl<'a> Draft<'a> {
+    fn listed(&self, resource: &str) -> impl Iterator<Item = (&'a Arc<str>, &'a Device)> + Clone + use<'a> {
+        self.case.supply.devices.get(resource).into_iter().flat_map(|pool| &pool.devices)
+    }
+
+    fn is_inside_reserved_devices(&self, slot: usize, resource: &str) -> bool {
+        slot != WHOLE && self.slots[WHOLE].demand.claims.iter().any(|claim| claim.resource == resource)
+    }
+
+    /// By id.
+    fn offers(&self, slot: usize, resource: &str) -> Vec<Offer<'a>> {
+        let held_while = |runs: bool| {
+            let members =
+                self.members().filter(|(other, _)| slot != WHOLE && self.overlap(slot, *other) == runs);
+            ids_in(members.flat_map(|(_, member)| member.claimed()), resource)
+        };
+        let (in_use, left_behind) = (held_while(true), held_while(false));
+        let reserved = self.is_inside_reserved_devices(slot, resource);
+        let reserved = reserved.then(|| ids_in(self.slots[WHOLE].claimed(), resource));
+        let recorded = ids_in(self.recorded.into_iter().flat_map(Workload::held_devices), resource);
+        let is_open = |id: &str, device: &Device| {
+            let holds = self.case.ledger.books().device_holds(id).iter();
+            let holds = holds.filter(|under| device.is_function || ***under == *resource).count();
+            (self.case.is_ideal || device.health == DeviceHealth::Healthy)
+                && holds <= usize::from(recorded.contains(id))
+                && reserved.as_ref().is_none_or(|reserved| reserved.contains(id))
+                && !in_use.contains(id)
+        };
+        let offer = |(id, device): (&'a Arc<str>, &'a Device)| Offer {
+            id,
+            device,
+            nodes: self.placer.topology.home_of(&device.nodes),
+            is_reusable: left_behind.contains(&**id),
+        };
+        self.listed(resource).filter(|(id, device)| is_open(id, device)).map(offer).collect()
+    }
+
+    fn enough_offers(&self, slot: usize, claim: Claim) -> Result<Vec<Offer<'a>>> {
+        let offers = self.offers(slot, claim.resource);
+        if offers.len() < claim.count as usize {
+            return Err(self.lacks_devices(slot, claim, offers.len()));
+        }
+        Ok(offers)
+    }
+
+    /// The sets of nodes that would have the devices if all were free and healthy.
+    fn whole_pool(&self, claim: Claim) -> Family {
+        let topology = &self.placer.topology;
+        let homes = self.listed(claim.resource).map(|(_, device)| topology.home_of(&device.nodes));
+        let need = Need::of_devices(claim.count.into(), topology.nodes.len(), homes.clone());
+        Family { nodes: mask::union(homes), required: 0, needs: vec![need] }
+    }
+
+    /// The fewest nodes that have the devices on the empty machine. 0 if no device has a node.
+    pub fn least_device_width(&self, claim: Claim) -> usize {
+        let family = self.whole_pool(claim);
+        let narrowest = Search::new(&self.placer.topology, false, self.case.cut_short).narrowest(&family);
+        width(narrowest.unwrap_or(family.nodes))
+    }
+
+    /// The hints of each claim that has any. Only a strict policy gets one that nothing satisfies.
+    pub fn device_sources(&self, slot: usize, claims: &[Claim]) -> Result<Vec<Source>> {
+        let (mut sources, all) = (Vec::new(), self.placer.topology.nodes.len());
+        for &claim in claims {
+            let offers = self.enough_offers(slot, claim)?;
+            let mut needs =
+                vec![Need::of_devices(claim.count.into(), all, offers.iter().map(|offer| offer.nodes))];
+            let reusable = offers.iter().filter(|offer| offer.is_reusable && offer.nodes != 0);
+            if let count @ 1.. = reusable.clone().count() {
+                needs.push(Need::of_devices(count as u64, all, reusable.map(|offer| offer.nodes)));
+            }
+            let source = Source {
+                open: Family { needs, ..self.whole_pool(claim) },
+                lists: 1,
+                preferred_width: self.least_device_width(claim),
+                ..Source::default()
+            };
+            if source.open.nodes != 0 && (self.rules.is_strict() || !source.is_empty()) {
+                sources.push(source);
+            }
+        }
+        Ok(sources)
+    }
+
+    /// The most devices of each resource that the members ask for at one time.
+    pub fn total_claims(&self) -> Vec<Claim<'a>> {
+        let claims = self.slots.iter().flat_map(|slot| &slot.demand.claims);
+        let mut resources: Vec<_> = claims.map(|claim| claim.resource).collect();
+        resources.sort_unstable();
+        resources.dedup();
+        let total = |resource| {
+            let count = |slot: &Slot| {
+                let claim = slot.demand.claims.iter().find(|claim| claim.resource == resource);
+                claim.map_or(0, |claim| u64::from(claim.count))
+            };
+            let peak = peak_in_order(self.members().map(|(_, member)| (member.role, count(member))));
+            Claim { resource, count: u32::try_from(peak.max(count(&self.slots[WHOLE]))).unwrap_or(u32::MAX) }
+        };
+        resources.into_iter().map(total).collect()
+    }
+
+    /// Takes what is due: reusable devices first, then those on each of the `tiers` in turn, then the
+    /// rest. Within each class the provider's preference decides, then the distance, then the id.
+    pub fn take_devices(&mut self, slot: usize, tiers: &[Mask]) -> Result<()> {
+        if !std::mem::take(&mut self.slots[slot].devices_due) {
+            return Ok(());
+        }
+        let (topology, home) = (&self.placer.topology, mask::union(tiers.iter().copied()));
+        let distance = |nodes: Mask| {
+            let rows = mask::nodes(home).map(|from| &topology.nodes[from].distances);
+            rows.flat_map(|row| mask::nodes(nodes).map(|to| row[to])).min().unwrap_or(u32::MAX)
+        };
+        let mut held =
+            HeldDevices { claimed: Vec::new(), near: topology.ids_of(self.slots[slot].demand.near) };
+        for &claim in &self.slots[slot].demand.claims {
+            let mut offers = self.enough_offers(slot, claim)?;
+            offers.sort_by_cached_key(|offer| {
+                let tier = tiers.iter().position(|tier| tier & offer.nodes != 0).unwrap_or(tiers.len());
+                (!offer.is_reusable, tier, offer.device.rank, distance(offer.nodes))
+            });
+            offers.truncate(claim.count as usize);
+            offers.sort_unstable_by_key(|offer| offer.id);
+            let resource: Arc<str> = claim.resource.into();
+            held.claimed.extend(offers.iter().map(|offer| HeldDevice {
+                resource: Arc::clone(&resource),
+                id: Arc::clone(offer.id),
+                nodes: offer.device.nodes.clone(),
+            }));
+        }
+        held.claimed.shrink_to_fit();
+        self.slots[slot].devices = (!is_default(&held)).then(|| Box::new(held));
+        Ok(())
+    }
+
+    /// For a slot that is tied to nodes: takes the devices where the CPUs that it needs are free too.
+    pub fn take_anchored_devices(&mut self, slot: usize, pool: &CpuSet) -> Result<()> {
+        if !self.slots[slot].devices_due {
+            return Ok(());
+        }
+        let (topology, demand) = (&self.placer.topology, &self.slots[slot].demand);
+        let sources = self.device_sources(slot, &demand.claims)?;
+        let mut needs: Vec<_> = sources.into_iter().flat_map(|source| source.open.needs).collect();
+        if demand.cpus.count > 0 && demand.cpus.exact.is_none() {
+            needs.extend(self.cpu_source(&demand.cpus, pool, 0).open.needs);
+        }
+        let source =
+            Source { open: Family { nodes: topology.with_cpus, required: 0, needs }, ..Source::default() };
+        let named =
+            demand.cpus.exact.map_or(demand.memory.named | demand.near, |cpus| topology.nodes_of(cpus));
+        let [own, anchor] =
+            [named, self.anchor(slot)].map(|nodes| topology.nearest(nodes, topology.with_cpus));
+        let search = self.search(demand, true);
+        let between = |inner, outer| source.best_between(&search, inner, outer);
+        let nodes = between(0, own).or_else(|| between(0, anchor)).or_else(|| between(anchor, Mask::MAX));
+        let nodes = nodes.unwrap_or(anchor);
+        self.take_devices(slot, &[nodes & own, nodes & anchor, nodes])
+    }
+
+    /// The nodes of each device that a slot holds, and each node that it was placed near.
+    pub fn device_homes(&self, slot: usize) -> impl Iterator<Item = Mask> + Clone {
+        let own = &self.slots[slot];
+        let near = mask::nodes(if own.devices_due { 0 } else { own.demand.near }).map(bit);
+        let claimed = own.claimed().iter().map(|held| self.placer.topology.home_of(&held.nodes));
+        claimed.filter(|home| *home != 0).chain(near)
+    }
+
+    /// Adds to `nodes` until they touch every device of `slots`. Of a device on several nodes, one of
+    /// the `favoured` is taken.
+    pub fn with_devices(
+        &self,
+        nodes: Mask,
+        slots: impl Iterator<Item = usize> + Clone,
+        favoured: Mask,
+    ) -> Mask {
+        let homes =
+            slots.filter(|slot| self.slots[*slot].devices.is_some()).flat_map(|slot| self.device_homes(slot));
+        let nodes = nodes | mask::union(homes.clone().filter(|home| width(*home) == 1));
+        homes.fold(nodes, |nodes, home| {
+            let choices = if home & favoured != 0 { home & favoured } else { home };
+            if home & nodes != 0 { nodes } else { nodes | mask::nodes(choices).next().map_or(0, bit) }
+        })
+    }
+
+    fn device_holders(&self, resource: &str) -> String {
+        holders_text(self.case.ledger, &self.workload.name, |holder| {
+            Some(ids_in(holder.held_devices(), resource).len())
+                .filter(|held| *held > 0)
+                .map(|held| held.to_string())
+        })
+    }
+
+    /// "example.com/gpu has 1 free on node 0, 2 on node 1 (db holds 1)"
+    pub fn free_devices(&self, resource: &str) -> String {
+        let mut counts = BTreeMap::<Mask, usize>::new();
+        self.offers(WHOLE, resource).iter().for_each(|offer| *counts.entry(offer.nodes).or_default() += 1);
+        let lines = counts.iter().enumerate().map(|(place, (nodes, count))| {
+            let home = if *nodes == 0 { "no node".to_owned() } else { self.nodes_text(*nodes) };
+            format!("{count}{} on {home}", if place == 0 { " free" } else { "" })
+        });
+        let lines = if counts.is_empty() { "none free".to_owned() } else { some_of(lines, NODES_SHOWN) };
+        format!("{} has {lines}{}", Printable(resource), self.device_holders(resource))
+    }
+
+    fn lacks_devices(&self, slot: usize, claim: Claim, free: usize) -> Error {
+        let inventory = &self.case.supply.devices;
+        let refusal = |why: String| Error::deferred(format!("needs {claim}: {why}"));
+        let Some((resource, pool)) = inventory.get_key_value(claim.resource) else {
+            let known = some_of(inventory.keys().map(|name| Printable(name).to_string()), NODES_SHOWN);
+            let known = if known.is_empty() { known } else { format!(", or choose from {known}") };
+            return refusal(format!(
+                "the resource is not registered yet; start its provider or add it to [[devices]]{known}"
+            ));
+        };
+        if let Some(fault) = &pool.fault {
+            return refusal(format!("the resource is not ready: {fault}"));
+        }
+        let (all, holders) = (pool.devices.len(), self.device_holders(resource));
+        let mut error = refusal(format!("{free} of {all} can be had{holders}"));
+        let mut unwell = pool.devices.iter().filter(|(_, device)| device.health != DeviceHealth::Healthy);
+        if let Some((id, _)) = unwell.next().filter(|_| !self.case.is_ideal) {
+            let first =
+                HeldDevice { resource: Arc::clone(resource), id: Arc::clone(id), nodes: NodeSet::new() };
+            error = error.note(DeviceGrant::new(&first, inventory));
+            if let more @ 1.. = unwell.count() {
+                error = error.note(format_args!("{more} more are not healthy"));
+            }
+        }
+        match self.is_inside_reserved_devices(slot, resource) {
+            true => error.note("it must stay inside the reserved devices"),
+            false => error,
+        }
+    }
+
+    /// Whether `nodes` are no more than the devices of `demand` need on the empty machine.
+    pub fn devices_need(&self, demand: &Demand, nodes: Mask) -> bool {
+        width(nodes) <= width(demand.near)
+            || demand.claims.iter().any(|claim| width(nodes) <= self.least_device_width(*claim))
+    }
+}
