@@ -85,17 +85,22 @@ impl<'a> Call<'a> {
 /// Reads a call's parameters, and refuses unknown fields.
 pub fn parse_parameters<T: DeserializeOwned>(text: &str) -> Result<T> {
     check_shape(text)?;
-    let mut input = serde_json::Deserializer::from_str(text);
-    let parsed = match deserialize_strictly(&mut input) {
-        // In Varlink a null means the same as an absent field. Few callers send one.
+    let parsed = match parse_strictly(text) {
+        // In Varlink a null means the same as an absent field. Few callers send one. Going back to text
+        // saves a second copy of every request's parser in the binary.
         Err(error) if text.contains("null") => match serde_json::from_str(text) {
-            Ok(value) => deserialize_strictly(without_nulls(value)),
+            Ok(value) => parse_strictly(&without_nulls(value).to_string()),
             Err(_) => Err(error),
         },
-        Ok(value) => input.end().map(|()| value).map_err(|cause| Error::invalid(cause.to_string())),
-        refusal => refusal,
+        parsed => parsed,
     };
     parsed.map_err(abridged)
+}
+
+fn parse_strictly<T: DeserializeOwned>(text: &str) -> Result<T> {
+    let mut input = serde_json::Deserializer::from_str(text);
+    let value = deserialize_strictly(&mut input)?;
+    input.end().map(|()| value).map_err(|cause| Error::invalid(cause.to_string()))
 }
 
 fn without_nulls(value: Value) -> Value {
