@@ -3,7 +3,8 @@
 #
 # FFI_GUESTS=v2 FFI_STEPS=oci chooses guests, and steps of ffi-tests/in-guest.
 
-TESTS += test-ffi
+# First, because the release build behind it is the longest chain of all.
+TESTS := test-ffi $(TESTS)
 LINTS += lint-header lint-go
 
 FFI_GUESTS ?= v2 v1
