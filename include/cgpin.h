@@ -57,6 +57,13 @@ typedef struct cgpin_client cgpin_client;
 typedef struct cgpin_context cgpin_context;
 
 /**
+ * A device that a member holds. Giving the member access to it is up to the caller.
+ *
+ * Ownership: borrowed from a cgpin_member_grant. Threads: any. Fork: plain memory.
+ */
+typedef struct cgpin_device_grant cgpin_device_grant;
+
+/**
  * Why a call failed.
  *
  * Ownership: the caller's; free it with cgpin_error_free(). Threads: any. Fork: plain memory.
@@ -199,6 +206,11 @@ typedef uint32_t cgpin_core_kind;
  * When a member runs.
  */
 typedef uint32_t cgpin_role;
+
+/**
+ * What a device's provider last said of it.
+ */
+typedef uint32_t cgpin_device_health;
 
 /**
  * How the host mounts its cgroups.
@@ -411,6 +423,12 @@ typedef uint32_t cgpin_event_type;
 #define CGPIN_CORE_KIND_PERFORMANCE 1
 
 #define CGPIN_CORE_KIND_EFFICIENCY 2
+
+#define CGPIN_DEVICE_HEALTHY 1
+
+#define CGPIN_DEVICE_UNHEALTHY 2
+
+#define CGPIN_DEVICE_UNKNOWN 3
 
 #define CGPIN_CGROUP_MODE_V1 1
 
@@ -1011,6 +1029,13 @@ int64_t cgpin_member_grant_memory_swap(const cgpin_member_grant *member);
  */
 int64_t cgpin_member_grant_hugepages(const cgpin_member_grant *member, uint64_t page_size);
 
+size_t cgpin_member_grant_device_count(const cgpin_member_grant *member);
+
+/**
+ * Devices are in the order of their resources and ids.
+ */
+const cgpin_device_grant *cgpin_member_grant_device_at(const cgpin_member_grant *member, size_t index);
+
 /**
  * 16 hex digits that tell this binding to a cgroup from any other, or NULL.
  */
@@ -1036,6 +1061,28 @@ bool cgpin_member_grant_started(const cgpin_member_grant *member);
  * The caller closes the descriptor, which is close-on-exec. CGPIN_ERR_UNSUPPORTED on cgroup v1.
  */
 cgpin_code cgpin_cgroup_open(const char *cgroup, int *fd, cgpin_error **error);
+
+/**
+ * The resource that was claimed, such as "example.org/nic".
+ */
+const char *cgpin_device_grant_resource(const cgpin_device_grant *device);
+
+/**
+ * The device's id within its resource, such as a PCI address.
+ */
+const char *cgpin_device_grant_id(const cgpin_device_grant *device);
+
+/**
+ * Its NUMA nodes. Empty if it has none.
+ */
+const cgpin_idset *cgpin_device_grant_nodes(const cgpin_device_grant *device);
+
+cgpin_device_health cgpin_device_grant_health(const cgpin_device_grant *device);
+
+/**
+ * All of it, with the device nodes, mounts and environment to expose, as Varlink's type DeviceGrant.
+ */
+const char *cgpin_device_grant_json(const cgpin_device_grant *device);
 
 /**
  * The set in the kernel's list syntax, such as "0-3,8", or "" if it is empty.

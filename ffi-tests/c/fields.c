@@ -13,6 +13,7 @@ static cgpin_client *client;
     "'members':[{'name':'m','role':'init','resources':{'later':2},'exclusiveCpus':'2-3','pinnedMems':'1',"    \
     "'values':{'cpus':'2-3,4095','mems':'0-1','cpuQuota':-1,'cpuPeriod':11,'cpuBurst':12,'cpuWeight':13,"     \
     "'cpuShares':14,'memory':15,'memorySwap':16,'hugepages':{'2Mi':17}},'bindingId':'00000000000000bb',"      \
+    "'devices':[{'resource':'a/b','id':'d0','nodes':'1','health':'unhealthy','expose':{'env':{'K':'V'}}}],"   \
     "'cgroup':'/p/m','unit':'m.scope','alignment':'restricted','started':true},"                              \
     "{'name':'n','role':'app','resources':{},'exclusiveCpus':'','pinnedMems':'','values':{},'started':false}]}"
 #define GRANTED "{'parameters':{'grant':" GRANT ",'updates':[{'name':'o','member':'p','cpus':'6','mems':'0'}]}}"
@@ -179,6 +180,13 @@ static void a_grant_gives_every_field(void)
     CHECK(cgpin_member_grant_cpu_shares(member) == 14 && cgpin_member_grant_memory(member) == 15);
     CHECK(cgpin_member_grant_memory_swap(member) == 16 && cgpin_member_grant_hugepages(member, 2 * MIB) == 17);
     CHECK(cgpin_member_grant_hugepages(member, 3) == CGPIN_UNSET);
+    const cgpin_device_grant *device = cgpin_member_grant_device_at(member, 0);
+    CHECK(cgpin_member_grant_device_count(member) == 1 && !cgpin_member_grant_device_at(member, 1));
+    SAME(cgpin_device_grant_resource(device), "a/b");
+    SAME(cgpin_device_grant_id(device), "d0");
+    LIST(cgpin_device_grant_nodes(device), "1");
+    CHECK(cgpin_device_grant_health(device) == CGPIN_DEVICE_UNHEALTHY);
+    CHECK(strstr(cgpin_device_grant_json(device), "\"env\":{\"K\":\"V\"}"));
     member = cgpin_grant_member(grant, "n");
     LIST(cgpin_member_grant_exclusive_cpus(member), "");
     CHECK(cgpin_member_grant_memory(member) == CGPIN_UNSET && !cgpin_member_grant_cgroup(member));

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
 
 use super::boundary::{Text, attempt, c_pointer, c_string, required};
+use super::device::cgpin_device_grant;
 use super::error::{cgpin_code, cgpin_error};
 use super::idset::cgpin_idset;
 use super::words::{Numbered, cgpin_align, cgpin_role, limit_number};
@@ -23,6 +24,7 @@ pub struct cgpin_member_grant {
     pinned_mems: cgpin_idset,
     alignment: Option<Alignment>,
     values: Values,
+    devices: Vec<cgpin_device_grant>,
     binding_id: Option<CString>,
     cgroup: Option<CString>,
     unit: Option<CString>,
@@ -40,6 +42,7 @@ impl From<&MemberGrant> for cgpin_member_grant {
             pinned_mems: (&member.pinned_mems).into(),
             alignment: member.alignment,
             values: member.values.clone(),
+            devices: member.devices.iter().map(cgpin_device_grant::from).collect(),
             binding_id: member.binding_id.map(|id| c_string(id.to_string())),
             cgroup: member.cgroup.as_ref().map(|cgroup| c_string(cgroup.as_str())),
             unit: member.unit.as_ref().map(c_string),
@@ -142,6 +145,20 @@ pub extern "C" fn cgpin_member_grant_memory_swap(member: Option<&cgpin_member_gr
 #[unsafe(no_mangle)]
 pub extern "C" fn cgpin_member_grant_hugepages(member: Option<&cgpin_member_grant>, page_size: u64) -> i64 {
     value(member, |values| values.hugepages.get(&PageSize::from_bytes(page_size).ok()?).copied())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_device_count(member: Option<&cgpin_member_grant>) -> usize {
+    member.map_or(0, |member| member.devices.len())
+}
+
+/// Devices are in the order of their resources and ids.
+#[unsafe(no_mangle)]
+pub extern "C" fn cgpin_member_grant_device_at(
+    member: Option<&cgpin_member_grant>,
+    index: usize,
+) -> Option<&cgpin_device_grant> {
+    member?.devices.get(index)
 }
 
 /// 16 hex digits that tell this binding to a cgroup from any other, or NULL.

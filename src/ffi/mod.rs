@@ -26,6 +26,7 @@ mod reply;
 mod grant;
 mod member_grant;
 
+mod device;
 mod idset;
 mod machine;
 

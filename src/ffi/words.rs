@@ -2,7 +2,8 @@
 
 use super::boundary::Outcome;
 use crate::model::{
-    Alignment, CgroupMode, CoreKind, CpuOption, Enforcement, Error, Limit, NodeOrder, Role, Scope,
+    Alignment, CgroupMode, CoreKind, CpuOption, DeviceHealth, Enforcement, Error, Limit, NodeOrder, Role,
+    Scope,
 };
 
 /// No limit, as a quota, a memory limit or a timeout.
@@ -53,6 +54,12 @@ pub const CGPIN_NODE_ORDER_SPREAD: cgpin_node_order = 3;
 pub type cgpin_core_kind = u32;
 pub const CGPIN_CORE_KIND_PERFORMANCE: cgpin_core_kind = 1;
 pub const CGPIN_CORE_KIND_EFFICIENCY: cgpin_core_kind = 2;
+
+/// What a device's provider last said of it.
+pub type cgpin_device_health = u32;
+pub const CGPIN_DEVICE_HEALTHY: cgpin_device_health = 1;
+pub const CGPIN_DEVICE_UNHEALTHY: cgpin_device_health = 2;
+pub const CGPIN_DEVICE_UNKNOWN: cgpin_device_health = 3;
 
 /// How the host mounts its cgroups.
 pub type cgpin_cgroup_mode = u32;
@@ -121,6 +128,11 @@ numbered! {
     CoreKind, "CGPIN_CORE_KIND_" {
         Performance = CGPIN_CORE_KIND_PERFORMANCE,
         Efficiency = CGPIN_CORE_KIND_EFFICIENCY,
+    }
+    DeviceHealth, "CGPIN_DEVICE_" {
+        Healthy = CGPIN_DEVICE_HEALTHY,
+        Unhealthy = CGPIN_DEVICE_UNHEALTHY,
+        Unknown = CGPIN_DEVICE_UNKNOWN,
     }
     CgroupMode, "CGPIN_CGROUP_MODE_" {
         V1 = CGPIN_CGROUP_MODE_V1,
