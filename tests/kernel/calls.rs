@@ -23,7 +23,7 @@ fn a_retry_gets_the_first_answer_and_a_late_release_frees_no_successor() {
         rig.restart();
         assert_eq!(rig.change("Admit", request("one")).unwrap(), first);
         assert_refused(rig.change("Admit", request("two")), Conflict, &["a"]);
-        assert_eq!(rig.list(), [first.clone()]);
+        assert_eq!(rig.list(), std::slice::from_ref(&first));
 
         let late = json!({"name": "a", "id": first.id, "kill": true});
         assert!(rig.try_release(late.clone()).unwrap());

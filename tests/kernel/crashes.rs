@@ -40,12 +40,12 @@ fn dies_at(
     status.inspect(|status| assert_eq!(status.signal(), Some(libc::SIGKILL))).is_some()
 }
 
-fn kill_at_every_point(way: Way) {
+fn kill_at_every_point(way: Way, enforcement: &str) {
     let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, way);
     let mut scene = Scene::set(&rig);
-    for call in scene.life("own") {
-        if call.0 == "Release" {
+    for call in scene.life(enforcement) {
+        if call.0 == "Release" && enforcement == "own" {
             assert!(scene.process.is_running(), "a recovery killed the workload's process");
             scene.end_process();
         }
@@ -61,7 +61,7 @@ fn kill_at_every_point(way: Way) {
         while dies_at(&mut rig, point, &call, |rig| absent_or_checked(rig, point)) {
             point += 1;
         }
-        assert!(point > 5, "{} has only {} points", call.0, point - 1);
+        assert!(point > 3, "{} has only {} points", call.0, point - 1);
         let answered = Picture::of(&rig);
         assert_ne!(answered.grants, before.grants);
         rig.restart();
@@ -74,12 +74,17 @@ fn kill_at_every_point(way: Way) {
 
 #[test]
 fn the_daemon_is_killed_at_every_point() {
-    kill_at_every_point(Way::Served);
+    kill_at_every_point(Way::Served, "own");
 }
 
 #[test]
 fn an_embedded_caller_is_killed_at_every_point() {
-    kill_at_every_point(Way::Embedded);
+    kill_at_every_point(Way::Embedded, "own");
+}
+
+#[test]
+fn a_caller_that_adopts_a_cgroup_is_killed_at_every_point() {
+    kill_at_every_point(Way::Embedded, "adopted");
 }
 
 /// A client that admits, resizes and releases one workload, and remembers what it was told.

@@ -3,6 +3,8 @@
 use std::os::unix::process::ExitStatusExt;
 
 use cgpin::internals::model::{ErrorKind, GrantReply, ReleaseReply};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 use serde_json::json;
 
 use crate::support::probe::{self, Mapping, Report};
@@ -217,4 +219,19 @@ fn memory_beyond_one_node_spans_both() {
     assert_eq!(grant.members[0].pinned_mems.to_string(), "0-1");
     assert_eq!(read(guest.file(cgroup(&grant), "cpuset.mems")), "0-1");
     rig.check();
+}
+
+#[test]
+fn an_attached_process_loses_its_narrower_affinity() {
+    let Some(guest) = guest::enter() else { return };
+    let rig = Rig::new(guest, Way::Embedded);
+    rig.admit("a", json!({"exclusiveCpuset": "2-3"}));
+    // On 6.12 a mask outlasts the move to another cpuset.
+    let (process, mut mask) = (Process::sleeper(), CpuSet::new());
+    mask.set(2).unwrap();
+    sched_setaffinity(Pid::from_raw(process.pid().cast_signed()), &mask).unwrap();
+    rig.attach("a", process.pid()).unwrap();
+    assert_eq!(view::cpus(process.pid()), "2-3");
+    rig.resize("a", json!({"exclusiveCpuset": "2-5"})).unwrap();
+    assert_eq!(view::cpus(process.pid()), "2-5");
 }

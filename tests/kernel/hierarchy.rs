@@ -174,3 +174,26 @@ fn on_v2_an_ancestor_that_cannot_be_subdivided_is_named_and_left_as_it_is() {
     write(guest.file(&outer, "cgroup.subtree_control"), "+cpu");
     assert_named([&outer, "domain threaded"]);
 }
+
+#[test]
+fn on_v2_a_controller_that_is_not_delegated_is_named_and_stops_only_what_needs_it() {
+    let Some(guest) = guest::enter() else { return };
+    let admit_in_container = |resource: [&str; 2]| {
+        let rig = Rig::stopped(guest, Way::Embedded);
+        let container = format!("{}/container", guest.make_cgroup("outer"));
+        write(guest.file("/scratch/outer", "cgroup.subtree_control"), "+cpu");
+        fs::create_dir(guest.directory("cpu", &container)).unwrap();
+        let enter = "echo $$ >\"$0\" && exec unshare --cgroup --mount sh -c \"$@\"";
+        let mount = "umount /sys/fs/cgroup && mount -t cgroup2 none /sys/fs/cgroup && exec \"$0\" \"$@\"";
+        let cgpin = rig.command(&["admit", "a", resource[0], resource[1]]);
+        let mut command = Command::new("/bin/sh");
+        command.args(["-c", enter]).arg(guest.file(&container, "cgroup.procs")).arg(mount);
+        let output = command.arg(cgpin.get_program()).args(cgpin.get_args()).output().unwrap();
+        assert_eq!(read(guest.file(&container, "cgroup.type")), "domain");
+        (output, fs::read_to_string(guest.file(&format!("{container}/cgpin/w-a/m-main"), "cpu.max")).ok())
+    };
+    let (output, quota) = admit_in_container(["--cpus", "0.5"]);
+    assert_eq!(quota.as_deref(), Some("50000 100000\n"), "{output:?}");
+    let (output, quota) = admit_in_container(["--exclusive-cpus", "2"]);
+    assert!(String::from_utf8_lossy(&output.stderr).contains("cpuset") && quota.is_none(), "{output:?}");
+}

@@ -61,6 +61,26 @@ fn tasks_that_lose_every_cpu_keep_off_other_grants_and_are_put_back() {
 }
 
 #[test]
+fn an_adopted_cgroup_that_loses_every_cpu_is_taken_off_other_grants() {
+    let Some(guest) = guest::enter() else { return };
+    let rig = Rig::new(guest, Way::Served);
+    let adopted = guest.make_cgroup("runtime/a");
+    let member = json!({"cgroup": adopted, "resources": {"exclusiveCpuset": "9"}});
+    rig.try_admit(json!({"name": "a", "members": [member]})).unwrap();
+    rig.admit("others", json!({"exclusiveCpuset": "1-8,10-15"}));
+    let process = rig.sleeper_in("a");
+    let is_on = |cpus: &str| {
+        view::cpus(process.pid()) == cpus
+            && guest.cgroup_of(process.pid(), "cpuset") == guest.directory("cpuset", &adopted)
+    };
+    let offline = guest.offline(9);
+    wait_until("the task is on the shared pool", || is_on("0") && rig.get("a").degraded.is_some());
+    drop(offline);
+    wait_until("the task is back", || is_on("9") && rig.get("a").degraded.is_none());
+    rig.check();
+}
+
+#[test]
 fn an_admission_sees_a_cpu_that_has_just_gone() {
     let Some(guest) = guest::enter() else { return };
     both_ways(guest, |rig| {

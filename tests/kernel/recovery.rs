@@ -56,7 +56,9 @@ fn populate(rig: &Rig) -> [Process; 4] {
     .map(|spec| rig.sleeper_in(rig.try_admit(spec).unwrap().name.as_str()))
 }
 
-const DAMAGES: [(&str, fn(&Path)); 5] = [
+type Damage = fn(&Path);
+
+const DAMAGES: [(&str, Damage); 5] = [
     ("emptied", |file| fs::write(file, "").unwrap()),
     ("truncated", |file| fs::File::options().write(true).open(file).unwrap().set_len(200).unwrap()),
     ("with a flipped bit", |file| {
@@ -78,7 +80,7 @@ fn any_ledger_that_was_written_is_loaded_as_it_was_and_no_cgroup_is_written() {
         let writes = Writes::below(guest, &[TREE, SCRATCH]);
         rig.restart();
         assert_eq!((rig.list(), rig.machine()), before);
-        assert_eq!(writes.take(), [PathBuf::new(); 0]);
+        assert_eq!(writes.take(), Vec::<PathBuf>::new());
     };
     let sized = |bytes: u64| json!({"exclusiveCpus": 1, "memory": bytes});
     rig.admit("a", sized(2 * GIB + 256 * MIB));

@@ -84,7 +84,7 @@ fn only_what_differs_is_written() {
         rig.resize("a", json!({"exclusiveCpus": 2})).unwrap();
         rig.restart();
         rig.check();
-        assert_eq!(writes.take(), [PathBuf::new(); 0]);
+        assert_eq!(writes.take(), Vec::<PathBuf>::new());
     });
 }
 
