@@ -1,0 +1,201 @@
+//! CRI mode: polls a runtime that has no NRI, and moves its containers once they exist.
+
+mod api;
+mod spec;
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use prost::Message;
+use tokio::time::sleep;
+
+use crate::daemon::Daemon;
+use crate::error::{Code, Error, Result};
+use crate::grpc::{Client, Empty};
+use crate::log::{self, Complaint};
+use crate::pods::{Container, Pod, Pods, State, Update};
+use crate::socket::RETRY;
+
+/// The newest first.
+const SERVICES: [&str; 2] = ["runtime.v1.RuntimeService", "runtime.v1alpha2.RuntimeService"];
+/// A listing does not show a resize, so each container is read again after this many polls.
+const POLLS_PER_INSPECTION: u32 = 10;
+
+pub async fn run(daemon: Daemon, socket: PathBuf, interval: Duration) {
+    let mut complaint = Complaint::default();
+    loop {
+        let Err(error) = follow(&daemon, &socket, interval, &mut complaint).await;
+        complaint.raise("disconnected", "cri", error);
+        sleep(RETRY).await;
+    }
+}
+
+async fn follow(
+    daemon: &Daemon,
+    socket: &Path,
+    interval: Duration,
+    complaint: &mut Complaint,
+) -> Result<Infallible> {
+    let (runtime, pods) = (Runtime::connect(socket).await?, Pods::new(daemon.clone()));
+    let (mut changes, mut is_behind, mut polls) = (daemon.changes(), true, 0);
+    let mut removed = Vec::new();
+    loop {
+        polls = (polls + 1) % POLLS_PER_INSPECTION;
+        is_behind |= runtime.survey(&pods, polls == 0, &mut removed).await?;
+        if is_behind {
+            changes.mark_unchanged();
+            match runtime.enforce(&pods, &mut removed).await {
+                Ok(()) => (is_behind, *complaint) = (false, Complaint::default()),
+                Err(error) => complaint.raise("behind", "cri", error),
+            }
+        }
+        sleep(interval).await;
+        is_behind |= changes.has_changed().unwrap_or(false);
+    }
+}
+
+struct Runtime {
+    client: Client,
+    service: &'static str,
+}
+
+impl Runtime {
+    async fn connect(socket: &Path) -> Result<Runtime> {
+        let client = Client::connect(socket).await?;
+        for service in SERVICES {
+            let runtime = Runtime { client: client.clone(), service };
+            match runtime.call::<api::VersionResponse>("Version", &Empty {}).await {
+                Err(error) if error.code == Code::UNIMPLEMENTED => {}
+                outcome => {
+                    let api::VersionResponse { runtime_name, runtime_version } = outcome?;
+                    let fields: [(_, &dyn std::fmt::Display); 3] =
+                        [("runtime", &runtime_name), ("version", &runtime_version), ("service", &service)];
+                    log::info("connected", &fields);
+                    return Ok(runtime);
+                }
+            }
+        }
+        Err(Error::other("the runtime serves neither CRI v1 nor v1alpha2; enable its CRI plugin"))
+    }
+
+    async fn call<T: Message + Default>(&self, method: &str, request: &impl Message) -> Result<T> {
+        self.client.call(&format!("{}/{method}", self.service), request).await
+    }
+
+    /// The ready pods, each with its latest container of every name. They have only what a listing tells.
+    async fn list(&self) -> Result<BTreeMap<String, Pod>> {
+        let api::ListPodSandboxResponse { items } = self.call("ListPodSandbox", &Empty {}).await?;
+        let api::ListContainersResponse { mut containers } = self.call("ListContainers", &Empty {}).await?;
+        let mut pods = BTreeMap::new();
+        for api::PodSandbox { id, metadata, state, annotations } in items {
+            // A pod's containers can outlive its sandbox, and keep their CPUs until they end.
+            let runs_in_it =
+                |each: &api::Container| each.pod_sandbox_id == id && each.state != api::CONTAINER_EXITED;
+            if state == api::SANDBOX_READY || containers.iter().any(runs_in_it) {
+                let api::PodSandboxMetadata { name, uid, namespace } = metadata.unwrap_or_default();
+                pods.insert(id.clone(), Pod { id, uid, name, namespace, annotations, ..Pod::default() });
+            }
+        }
+        containers
+            .sort_by_key(|each| (each.metadata.as_ref().map(|metadata| metadata.attempt), each.created_at));
+        for api::Container { id, pod_sandbox_id, metadata, state, .. } in containers {
+            let state = match state {
+                api::CONTAINER_CREATED => State::Created,
+                api::CONTAINER_EXITED => State::Failed,
+                // One in an unknown state may be running.
+                _ => State::Running,
+            };
+            if let Some(pod) = pods.get_mut(&pod_sandbox_id) {
+                let name = metadata.unwrap_or_default().name;
+                pod.containers.insert(name.clone(), Container { id, name, state, ..Container::default() });
+            }
+        }
+        Ok(pods)
+    }
+
+    async fn inspect(&self, container: &mut Container) -> Result<()> {
+        let request =
+            api::ContainerStatusRequest { container_id: container.id.clone(), verbose: container.is_live() };
+        let reply: api::ContainerStatusResponse = self.call("ContainerStatus", &request).await?;
+        if container.is_live() {
+            return spec::read_into(container, reply.info.get("info").map_or("", String::as_str));
+        }
+        container.state = State::exited(reply.status.unwrap_or_default().exit_code);
+        Ok(())
+    }
+
+    /// Brings the inventory up to date, and says whether it changed. `removed` gains the containers that have no successor.
+    async fn survey(&self, pods: &Pods, reads_all: bool, removed: &mut Vec<(Pod, String)>) -> Result<bool> {
+        let mut listed = self.list().await?;
+        let mut before = std::mem::take(&mut *pods.inventory());
+        let mut has_changed = !listed.keys().eq(before.keys());
+        for pod in listed.values_mut() {
+            let mut known = before.remove(&pod.id).unwrap_or_default();
+            let workload = pod.workload_name();
+            for container in pod.containers.values_mut() {
+                let known = known.containers.remove(&container.name).filter(|known| known.id == container.id);
+                has_changed |= self.refresh(&workload, container, known, reads_all).await;
+            }
+            // Its QoS class is unknown until a container has been read.
+            let read = pod.containers.values().map(|each| &each.cgroups_path).find(|path| !path.is_empty());
+            (pod.cgroup, pod.complaint) = (read.cloned().unwrap_or(known.cgroup), known.complaint);
+            has_changed |= !known.containers.is_empty();
+            removed.extend(known.containers.into_keys().map(|name| (pod.clone(), name)));
+        }
+        *pods.inventory() = listed;
+        Ok(has_changed)
+    }
+
+    /// Fills in a listed container, and says whether it differs from the known one.
+    async fn refresh(
+        &self,
+        workload: &str,
+        listed: &mut Container,
+        known: Option<Container>,
+        reads_all: bool,
+    ) -> bool {
+        if let Some(known) = &known {
+            let has_moved_on = known.state != listed.state && (known.is_live() || listed.is_live());
+            let state = if has_moved_on { listed.state } else { known.state };
+            *listed = Container { state, ..known.clone() };
+            if !(has_moved_on || reads_all && listed.is_live()) {
+                return false;
+            }
+        }
+        if let Err(error) = self.inspect(listed).await {
+            listed.complaint.raise("not-placed", format_args!("{workload}/{}", listed.name), error);
+            // Without its limits it cannot be placed. As a failed one it keeps its member, and is read again.
+            if listed.cgroups_path.is_empty() {
+                listed.state = State::Failed;
+            }
+        }
+        known.is_none_or(|known| {
+            (known.state, &known.limits, &known.applied) != (listed.state, &listed.limits, &listed.applied)
+        })
+    }
+
+    async fn enforce(&self, pods: &Pods, removed: &mut Vec<(Pod, String)>) -> Result<()> {
+        let turn = pods.turn().await;
+        while let Some((pod, member)) = removed.last() {
+            turn.remove(pod, member).await?;
+            removed.pop();
+        }
+        turn.reconcile().await?;
+        let mut outcome = Ok(());
+        for Update { pod, container, setting } in turn.updates().await? {
+            let linux = Some(api::LinuxContainerResources {
+                cpu_quota: if setting.lifts_quota { -1 } else { 0 },
+                cpuset_cpus: setting.cpus.clone(),
+                cpuset_mems: setting.mems.clone(),
+            });
+            let request = api::UpdateContainerResourcesRequest { container_id: container.clone(), linux };
+            match self.call::<Empty>("UpdateContainerResources", &request).await {
+                Ok(_) => drop(pods.with_container(&pod, &container, |known| known.applied = Some(setting))),
+                Err(error) => outcome = Err(error),
+            }
+        }
+        outcome
+    }
+}

@@ -1,0 +1,114 @@
+//! The client of `cgpind`.
+
+mod provider;
+mod types;
+pub mod varlink;
+
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+pub use self::provider::{MAX_DEVICES, Report, ReportedDevice, printable};
+pub use self::types::*;
+use self::varlink::Connection;
+use crate::error::{Code, Context, Result, within};
+use crate::log::Complaint;
+use crate::socket::{self, RETRY};
+
+const CALL_LIMIT: Duration = Duration::from_secs(60);
+/// How long a call waits for a daemon that is restarting. NRI allows 2 s for a whole request.
+const RESTART_PATIENCE: Duration = Duration::from_secs(1);
+const MAX_REPLY_BYTES: usize = 256 << 20;
+
+#[derive(Clone)]
+pub struct Daemon {
+    socket: Rc<Path>,
+    changes: watch::Sender<()>,
+}
+
+#[derive(Deserialize)]
+struct GrantReply {
+    grant: Grant,
+}
+
+impl Daemon {
+    pub fn new(socket: PathBuf) -> Daemon {
+        Daemon { socket: socket.into(), changes: watch::Sender::new(()) }
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        let deadline = Instant::now() + RESTART_PATIENCE;
+        loop {
+            match socket::connect(&self.socket).await {
+                Err(_) if Instant::now() < deadline => sleep(RESTART_PATIENCE / 20).await,
+                stream => return Ok(Connection::new(stream.context("is cgpind running?")?, MAX_REPLY_BYTES)),
+            }
+        }
+    }
+
+    /// Each call has a connection of its own, so that giving up on one leaves nothing half read.
+    pub async fn call<T: DeserializeOwned>(&self, method: &str, parameters: Value) -> Result<T> {
+        within(CALL_LIMIT, async { self.connect().await?.call(method, parameters).await }).await
+    }
+
+    /// Calls a method that answers with a grant.
+    pub async fn grant(&self, method: &str, parameters: Value) -> Result<Grant> {
+        self.call(method, parameters).await.map(|reply: GrantReply| reply.grant)
+    }
+
+    pub async fn get(&self, name: &str) -> Result<Option<Grant>> {
+        match self.grant("Get", json!({"name": name})).await {
+            Err(error) if error.code == Code::NOT_FOUND => Ok(None),
+            outcome => outcome.map(Some),
+        }
+    }
+
+    pub async fn list(&self) -> Result<Vec<Grant>> {
+        #[derive(Deserialize)]
+        struct Reply {
+            grants: Vec<Grant>,
+        }
+        self.call("List", json!({})).await.map(|reply: Reply| reply.grants)
+    }
+
+    pub async fn machine(&self) -> Result<Machine> {
+        self.call("GetMachine", json!({})).await
+    }
+
+    pub async fn release(&self, name: &str) -> Result<()> {
+        self.call::<IgnoredAny>("Release", json!({"name": name})).await.map(drop)
+    }
+
+    pub async fn remove_member(&self, name: &str, member: &str) -> Result<()> {
+        self.call::<IgnoredAny>("RemoveMember", json!({"name": name, "member": member})).await.map(drop)
+    }
+
+    /// Wakes after each event of the daemon, and when the daemon is back. It needs [`Daemon::watch`] running.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+
+    pub async fn watch(self) {
+        let mut complaint = Complaint::default();
+        loop {
+            let follow = async {
+                let mut connection = self.connect().await?;
+                connection.send(&json!({"method": "io.cgpin.Watch", "more": true})).await?;
+                loop {
+                    connection.reply::<IgnoredAny>().await?;
+                    complaint.settle();
+                    self.changes.send_replace(());
+                }
+            };
+            let Err(error): Result<std::convert::Infallible> = follow.await;
+            complaint.raise("disconnected", "cgpind", error);
+            sleep(RETRY).await;
+        }
+    }
+}

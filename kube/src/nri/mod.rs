@@ -1,0 +1,170 @@
+//! The NRI plugin: the connection to the runtime, and what the bridge does there unasked.
+
+mod api;
+mod plugin;
+mod ttrpc;
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use prost::Message;
+use tokio::time::{sleep, timeout};
+
+use self::plugin::{Event, Plugin, Snapshot};
+use self::ttrpc::Link;
+use crate::daemon::Daemon;
+use crate::error::{Context, Error, Result, within};
+use crate::grpc::{CALL_LIMIT, Empty};
+use crate::log::Complaint;
+use crate::socket::{self, RETRY};
+
+/// Lets a burst of events pass, and leaves room for the runtime's requests.
+const SETTLE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+pub async fn run(daemon: Daemon, socket: PathBuf, index: u8) {
+    let mut complaint = Complaint::default();
+    loop {
+        let plugin = Plugin::new(daemon.clone());
+        let Err(error) = session(&daemon, &plugin, &socket, index).await;
+        if plugin.is_synchronized() {
+            complaint.settle();
+        }
+        complaint.raise("disconnected", "nri", error);
+        sleep(RETRY).await;
+    }
+}
+
+async fn register(link: &Link, name: &str, index: u8) -> Result<()> {
+    let request = api::RegisterPluginRequest { name: name.into(), index: format!("{index:02}") };
+    within(CALL_LIMIT, link.call::<Empty>("RegisterPlugin", &request)).await.map(drop)
+}
+
+async fn session(daemon: &Daemon, plugin: &Plugin, socket: &Path, index: u8) -> Result<Infallible> {
+    let (link, pump) = Link::new(socket::connect(socket).await?);
+    let serve = async {
+        loop {
+            let (stream, request) = link.next_request().await?;
+            link.respond(stream, plugin.handle(&request.method, request.payload).await).await?;
+        }
+    };
+    let act = async {
+        register(&link, "cgpin", index).await?;
+        follow_daemon(daemon, plugin, &link).await
+    };
+    tokio::select! {
+        error = pump => Err(error),
+        outcome = serve => outcome,
+        outcome = act => outcome,
+        never = find_silent_endings(plugin, socket, index) => Ok(never),
+    }
+}
+
+/// Passes on the changes that no request of the runtime caused, and makes up for those that failed.
+async fn follow_daemon(daemon: &Daemon, plugin: &Plugin, link: &Link) -> Result<Infallible> {
+    let (mut changes, mut complaint, mut pause) = (daemon.changes(), Complaint::default(), None);
+    loop {
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = plugin.is_behind.notified() => {}
+            () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+        }
+        sleep(SETTLE).await;
+        changes.mark_unchanged();
+        // Before that the inventory is empty, and every pod would seem to have gone.
+        if !plugin.is_synchronized() {
+            continue;
+        }
+        match push(plugin, link).await {
+            Ok(()) => (pause, complaint) = (None, Complaint::default()),
+            Err(error) => {
+                pause = Some(pause.map_or(RETRY, |pause: Duration| LONGEST_PAUSE.min(pause * 2)));
+                complaint.raise("behind", "nri", error);
+            }
+        }
+    }
+}
+
+async fn push(plugin: &Plugin, link: &Link) -> Result<()> {
+    let pods = &plugin.pods;
+    // The turn ends before the call, which the runtime answers only after its own request to the plugin.
+    let updates = {
+        let turn = pods.turn().await;
+        turn.reconcile().await?;
+        turn.updates().await?
+    };
+    if updates.is_empty() {
+        return Ok(());
+    }
+    let mut request = api::Updates::default();
+    for update in &updates {
+        pods.with_container(&update.pod, &update.container, |container| container.applied = None);
+        request.updates.push(api::ContainerUpdate::new(&update.container, &update.setting, false));
+    }
+    let failures: api::Updates = link.call("UpdateContainers", &request).await?;
+    let mut in_doubt = 0;
+    for update in updates {
+        let has_failed = failures.updates.iter().any(|failed| failed.container_id == update.container);
+        pods.with_container(&update.pod, &update.container, |container| {
+            // An answer that went out meanwhile may have been applied before this update, or after it.
+            let has_crossed = container.applied.as_ref().is_some_and(|newer| *newer != update.setting);
+            container.applied = (!has_failed && !has_crossed).then_some(update.setting);
+            in_doubt += usize::from(container.applied.is_none() && container.is_live());
+        });
+    }
+    match in_doubt {
+        0 => Ok(()),
+        _ => Err(Error::other(format_args!("the runtime may not have updated {in_doubt} containers"))),
+    }
+}
+
+/// containerd tells plugins nothing about the end of a pod that is older than its own process. So
+/// while a pod from before this connection has no container, the bridge asks for the list again.
+async fn find_silent_endings(plugin: &Plugin, socket: &Path, index: u8) -> Infallible {
+    let (mut pause, mut complaint) = (RETRY, Complaint::default());
+    loop {
+        pause = match timeout(pause, plugin.container_ended.notified()).await {
+            Ok(()) => {
+                pause = RETRY * 2;
+                continue;
+            }
+            Err(_) => LONGEST_PAUSE.min(pause * 2),
+        };
+        let suspects = plugin.idle_inherited_pods();
+        if suspects.is_empty() {
+            continue;
+        }
+        match within(CALL_LIMIT, census(socket, index)).await.context("cannot list the pods") {
+            Ok(live) => plugin.end_if_idle(suspects.iter().filter(|id| !live.pods.contains_key(*id))),
+            Err(error) => complaint.raise("behind", "nri", error),
+        }
+    }
+}
+
+/// The runtime lists its pods only to a plugin that has just connected, so this is a second plugin for a moment.
+async fn census(socket: &Path, index: u8) -> Result<Snapshot> {
+    let (link, pump) = Link::new(socket::connect(socket).await?);
+    let serve = async {
+        let mut snapshot = Snapshot::default();
+        loop {
+            let (stream, request) = link.next_request().await?;
+            if request.method != "Synchronize" {
+                // To name no event is to ask for all.
+                let configured = api::ConfigureResponse { events: Event::RemovePodSandbox.bit() };
+                link.respond(stream, Ok(configured.encode_to_vec())).await?;
+                continue;
+            }
+            let more = snapshot.add(Message::decode(request.payload)?)?;
+            link.respond(stream, Ok(api::SynchronizeResponse { updates: Vec::new(), more }.encode_to_vec()))
+                .await?;
+            if !more {
+                return Ok(snapshot);
+            }
+        }
+    };
+    tokio::select! {
+        error = pump => Err(error),
+        outcome = async { tokio::try_join!(register(&link, "cgpin-census", index), serve) } => Ok(outcome?.1),
+    }
+}

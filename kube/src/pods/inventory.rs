@@ -1,0 +1,184 @@
+//! The runtime's pods and containers, in words that NRI and CRI share.
+
+use std::collections::BTreeMap;
+
+use crate::daemon::Member;
+use crate::log::Complaint;
+
+#[derive(Debug, Clone, Default)]
+pub struct Pod {
+    /// The sandbox's. A pod that gets a new sandbox is a new workload.
+    pub id: String,
+    pub uid: String,
+    pub name: String,
+    pub namespace: String,
+    pub annotations: BTreeMap<String, String>,
+    /// The pod's cgroup, or one inside it.
+    pub cgroup: String,
+    /// Of all containers together, if the runtime tells.
+    pub totals: Limits,
+    /// The latest container of each name.
+    pub containers: BTreeMap<String, Container>,
+    pub complaint: Complaint,
+}
+
+impl Pod {
+    /// Unique to the sandbox, so that a late notice about its predecessor cannot reach it.
+    pub fn workload_name(&self) -> String {
+        let part = |text: &str, length| -> String {
+            let kept = |c: char| if c.is_ascii_alphanumeric() || "._-".contains(c) { c } else { '_' };
+            text.chars().take(length).map(kept).collect()
+        };
+        let name = format!("{}:{}:{}", part(&self.namespace, 63), part(&self.name, 160), part(&self.id, 13));
+        name.trim_start_matches(|c: char| !c.is_ascii_alphanumeric()).to_owned()
+    }
+
+    pub fn live_containers(&self) -> impl Iterator<Item = &Container> {
+        self.containers.values().filter(|container| container.is_live())
+    }
+
+    pub fn container_mut(&mut self, id: &str) -> Option<&mut Container> {
+        self.containers.values_mut().find(|container| container.id == id)
+    }
+
+    /// Whether a member may be an init container that has done its work. No runtime knows which are.
+    pub fn has_finished(&self, member: &str) -> bool {
+        self.containers.get(member).is_none_or(|container| container.state == State::Succeeded)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum State {
+    /// Its cgroup may not exist yet.
+    #[default]
+    Created,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+impl State {
+    pub fn exited(code: i32) -> State {
+        if code == 0 { State::Succeeded } else { State::Failed }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Container {
+    pub id: String,
+    pub name: String,
+    pub state: State,
+    /// `linux.cgroupsPath` of its OCI configuration.
+    pub cgroups_path: String,
+    pub limits: Limits,
+    /// What the runtime has on record, if that is known.
+    pub applied: Option<Setting>,
+    pub complaint: Complaint,
+}
+
+impl Container {
+    pub fn is_live(&self) -> bool {
+        matches!(self.state, State::Created | State::Running)
+    }
+
+    /// Under the systemd driver `cgroupsPath` is `SLICE:PREFIX:NAME`, and each dash in a slice is a level.
+    pub fn cgroup(&self) -> Option<String> {
+        if self.cgroups_path.starts_with('/') {
+            return Some(self.cgroups_path.clone());
+        }
+        let (slice, scope) = self.cgroups_path.split_once(':')?;
+        let (prefix, name) = scope.split_once(':')?;
+        let stem = if slice.is_empty() { "system" } else { slice.strip_suffix(".slice")? };
+        let ends = stem.match_indices('-').map(|(at, _)| at).chain([stem.len()]).filter(|_| stem != "-");
+        let levels: String = ends.filter_map(|end| Some(format!("/{}.slice", stem.get(..end)?))).collect();
+        Some(format!("{levels}/{prefix}-{name}.scope"))
+    }
+}
+
+/// As kubelet gave them to the runtime. 0 is unset.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Limits {
+    pub shares: u64,
+    pub quota: i64,
+    pub period: u64,
+    pub memory: i64,
+    pub swap: i64,
+    /// By the kernel's name for the page size, such as `2MB`.
+    pub hugepages: BTreeMap<String, u64>,
+}
+
+impl Limits {
+    /// An update names only what changes.
+    pub fn update(&mut self, update: Limits) {
+        fn take<T: Default + PartialEq>(old: &mut T, new: T) {
+            if new != T::default() {
+                *old = new;
+            }
+        }
+        take(&mut self.shares, update.shares);
+        take(&mut self.quota, update.quota);
+        take(&mut self.period, update.period);
+        if update.memory != 0 {
+            (self.memory, self.swap) = (update.memory, update.swap);
+        }
+        self.hugepages.extend(update.hugepages);
+    }
+}
+
+/// What the bridge has the runtime set for a container.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Setting {
+    pub cpus: String,
+    /// Empty unless memory is pinned.
+    pub mems: String,
+    /// On CPUs of its own, a quota can only throttle a container for nothing.
+    pub lifts_quota: bool,
+}
+
+impl Setting {
+    pub fn of(member: &Member) -> Setting {
+        Setting {
+            cpus: member.values.cpus.clone(),
+            mems: member.pinned_mems.text.clone(),
+            lifts_quota: !member.exclusive_cpus.is_empty(),
+        }
+    }
+
+    /// Whether a runtime that has `held` on record needs no update.
+    pub fn is_met_by(&self, held: &Setting) -> bool {
+        self.cpus == held.cpus
+            && (self.mems.is_empty() || self.mems == held.mems)
+            && (held.lifts_quota || !self.lifts_quota)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_cgroup_drivers_paths_are_found() {
+        for (path, cgroup) in [
+            ("/kubepods/poda/c", Some("/kubepods/poda/c")),
+            ("a-b-poda_1.slice:crio:c", Some("/a.slice/a-b.slice/a-b-poda_1.slice/crio-c.scope")),
+            (":crio:c", Some("/system.slice/crio-c.scope")),
+            ("-.slice:crio:c", Some("/crio-c.scope")),
+            ("relative/c", None),
+            ("", None),
+        ] {
+            let container = Container { cgroups_path: path.into(), ..Container::default() };
+            assert_eq!(container.cgroup().as_deref(), cgroup, "{path}");
+        }
+    }
+
+    #[test]
+    fn any_pod_gets_a_valid_workload_name() {
+        let pod = |namespace: &str, name: &str| {
+            let id = "0123456789abcdef".into();
+            Pod { id, namespace: namespace.into(), name: name.into(), ..Pod::default() }.workload_name()
+        };
+        assert_eq!(pod("shop", "db-0"), "shop:db-0:0123456789abc");
+        assert_eq!(pod("", "../é"), "0123456789abc");
+        assert!(pod(&"n".repeat(63), &"p".repeat(253)).len() <= 253);
+    }
+}
