@@ -1,0 +1,31 @@
+# make kube          builds cgpin-kube, and `make install-kube` copies it and its unit
+# make test-kube     tests it against NRI, kubelet's APIs and containerd; KUBE_TESTS=NRI chooses tests
+
+# It is the longest step, so it starts first.
+TESTS := test-kube $(TESTS)
+LINTS += lint-kube
+
+# The crates that both graphs have are compiled once.
+KUBE = --locked --manifest-path kube/Cargo.toml --target-dir $(CARGO_TARGET_DIR)
+KUBE_TESTS ?= .
+
+.PHONY: kube install-kube test-kube lint-kube
+
+kube:
+	$(CARGO) build $(KUBE) --profile $(PROFILE)
+
+install-kube:
+	$(INSTALL) -D -m 755 $(BUILT)/cgpin-kube "$(DESTDIR)$(SBINDIR)/cgpin-kube"
+	$(INSTALL) -D -m 644 packaging/kube/cgpin-kube.8 "$(DESTDIR)$(DATADIR)/man/man8/cgpin-kube.8"
+	$(call install-template,packaging/kube/cgpin-kube.service.in,$(PREFIX)/lib/systemd/system/cgpin-kube.service)
+
+test-kube:
+	scripts/check-no-grpc
+	$(CARGO) test $(KUBE)
+	kube/interop/run -test.run='$(KUBE_TESTS)'
+
+lint-kube:
+	$(CARGO) fmt --manifest-path kube/Cargo.toml --check
+	$(CARGO) clippy $(KUBE) --all-targets -- -D warnings
+	unformatted=$$(gofmt -d kube/interop) && test -z "$$unformatted" || { echo "$$unformatted"; exit 1; }
+	kube/interop/run --vet
