@@ -154,7 +154,16 @@ impl Embedded {
             Some(engine) => engine,
             absent => absent.insert(self.open_engine(None, bounds)?),
         };
-        cancellable(bounds, |deadline| engine.session(deadline).map(|mut session| work(&mut session)))?
+        let outcome =
+            cancellable(bounds, |deadline| engine.session(deadline).map(|mut session| work(&mut session)));
+        // An engine that failed to catch up may have missed records, and the state tells each only once.
+        if outcome
+            .as_ref()
+            .is_err_and(|error| !matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Cancelled))
+        {
+            turn.engine = None;
+        }
+        outcome?
     }
 }
 

@@ -6,9 +6,10 @@ use std::time::Duration;
 use nix::errno::Errno;
 
 use super::dir::{Dir, is_gone};
-use super::{Action, Hierarchies, Knob, MountId, Step, Value, Version, fault, mark};
+use super::{Action, Hierarchies, Knob, MountId, Step, Value, Version, fault, mark, tasks};
 use crate::model::limits::MAX_NESTED_CGROUPS;
 use crate::model::{CgroupPath, Error, ErrorKind, Quoted, Result};
+use crate::sys::process::Process;
 
 /// A plan that failed and was undone, as far as that was possible.
 #[derive(Debug)]
@@ -18,25 +19,41 @@ pub struct Failure {
     pub undo: Option<Error>,
 }
 
-/// Takes all the steps and then runs `finish`, or else undoes them.
+/// Takes all the steps and then runs `finish`, or else undoes them. `held` are the processes that a
+/// caller named.
 pub fn apply(
     hierarchies: &Hierarchies,
     steps: &[Step],
+    held: &[&Process],
     finish: impl FnOnce() -> Result<()>,
 ) -> Result<(), Failure> {
     let mut writer = Writer::new(hierarchies);
     let mut taken = 0;
     let outcome = steps.iter().try_for_each(|step| {
         fault::point(step)?;
+        joiner(step, held).map_or(Ok(()), Process::check_running)?;
         let outcome = writer.take(step);
         taken += usize::from(outcome.is_ok() || writer.wrote);
         outcome
     });
     let Err(cause) = outcome.and_then(|()| finish()) else { return Ok(()) };
-    let undo = steps.iter().take(taken).rev().flat_map(|step| &step.undo);
-    let errors: Vec<_> =
-        undo.filter_map(|step| fault::point(step).and_then(|()| writer.take_back(step)).err()).collect();
-    Err(Failure { cause, undo: errors.into_iter().next() })
+    let mut first_error = None;
+    for step in steps.iter().take(taken).rev() {
+        let outcomes = match joiner(step, held).filter(|process| !process.is_running()) {
+            Some(ended) => vec![writer.evict(step.mount, &step.path, ended.pid())],
+            None => step
+                .undo
+                .iter()
+                .map(|undo| fault::point(undo).and_then(|()| writer.take_back(undo)))
+                .collect(),
+        };
+        first_error = first_error.or(outcomes.into_iter().find_map(Result::err));
+    }
+    Err(Failure { cause, undo: first_error })
+}
+
+fn joiner<'a>(step: &Step, held: &[&'a Process]) -> Option<&'a Process> {
+    held.iter().copied().find(|process| step.action == Action::Join(process.pid()))
 }
 
 /// Takes every step that can be taken, and gives the outcome of each. For recovery and repair, which
@@ -198,6 +215,15 @@ impl<'a> Writer<'a> {
                     None => Error::io(failed, errno),
                 })
             }
+        }
+    }
+
+    /// The PID of a process that has ended may be a stranger's by now. One that was moved in by mistake
+    /// goes to the top, and never to the caller's cgroup, where the caller would have power over it.
+    fn evict(&mut self, mount: MountId, path: &CgroupPath, pid: i32) -> Result<()> {
+        match tasks::processes(self.hierarchies, mount, path)?.contains(&pid) {
+            true => self.join(mount, &self.hierarchies.top(mount), pid),
+            false => Ok(()),
         }
     }
 

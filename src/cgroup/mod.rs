@@ -26,6 +26,6 @@ pub use hierarchies::Hierarchies;
 pub use knob::{Knob, Settings, Value};
 pub use layout::{Layout, Node, Owner};
 pub use mark::Mark;
-pub use observe::{Trust, check_effective, observe};
+pub use observe::{Trust, check_effective, effective_cpus, observe};
 pub use plan::{Action, Change, Move, Step, plan};
 pub use values::member_values;

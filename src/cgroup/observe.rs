@@ -7,7 +7,7 @@ use super::{
     Change, Controller, Controllers, Hierarchies, Knob, MountId, Node, Owner, Settings, Value, Version, mark,
 };
 use crate::model::limits::MAX_NESTED_CGROUPS;
-use crate::model::{CgroupPath, Error, Result};
+use crate::model::{CgroupPath, CpuSet, Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Trust {
@@ -72,6 +72,12 @@ impl Hierarchies {
     }
 }
 
+/// The CPUs that a cgroup's tasks may run on; none if it has no cpuset.
+pub fn effective_cpus(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<CpuSet> {
+    let file = Knob::Cpus.effective_file(hierarchies.version()).unwrap_or_default();
+    hierarchies.read(Controller::Cpuset, cgroup, file)?.unwrap_or_default().parse()
+}
+
 /// Fails if tasks do not get the CPUs and nodes that a cgroup's own files name.
 pub fn check_effective(hierarchies: &Hierarchies, node: &Node) -> Result<()> {
     let version = hierarchies.version();
@@ -134,7 +140,9 @@ fn keep_within_parent(hierarchies: &Hierarchies, change: &mut Change, knob: Knob
 /// of the new one, and any other keeps what it can.
 fn add_with_nested(hierarchies: &Hierarchies, change: Change, changes: &mut Vec<Change>) -> Result<()> {
     let first = changes.len();
-    let nested = hierarchies.subtree(Controller::Cpuset, &change.path, MAX_NESTED_CGROUPS)?;
+    // Its tenant can make a cgroup unlistable. Then only a write that the children are in the way of fails.
+    let nested =
+        hierarchies.subtree(Controller::Cpuset, &change.path, MAX_NESTED_CGROUPS).unwrap_or_default();
     changes.push(change);
     for path in nested.into_iter().skip(1) {
         let parent_path = path.parent();

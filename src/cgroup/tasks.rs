@@ -5,13 +5,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::dir::is_gone;
-use super::{Controller, Hierarchies, MountId, Mounts, Move, Version};
+use super::{Hierarchies, MountId, Mounts, Move, Version};
 use crate::model::limits::{MAX_NESTED_CGROUPS, MAX_WORKLOADS};
 use crate::model::{CgroupPath, Error, Result};
 use crate::sys::process::{Process, reset_affinity};
-
-/// How long a release waits for killed tasks to go.
-const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Occupancy {
@@ -29,9 +26,9 @@ pub fn occupancy(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<Occup
             Some(_) => Occupancy::Populated,
         });
     }
-    // Hotplug can move tasks out of a cpuset, and a sharedOnly workload has none: one more hierarchy is asked.
+    // Hotplug and systemd each move tasks in some hierarchies only, so all are asked.
     let mut occupancy = Occupancy::Gone;
-    for mount in hierarchies.mounts().all().iter().take(2) {
+    for mount in hierarchies.mounts().all().iter() {
         match hierarchies.read(mount, cgroup, "cgroup.procs")? {
             None => {}
             Some(pids) if pids.is_empty() && processes_below(hierarchies, mount, cgroup)?.is_empty() => {
@@ -40,7 +37,7 @@ pub fn occupancy(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<Occup
             Some(_) => return Ok(Occupancy::Populated),
         }
     }
-    // A unit may have no cgroup in either, or none that its newest processes are in.
+    // A unit may have no cgroup in any, or none that its newest processes are in.
     hierarchies.systemd().map_or(Ok(occupancy), |systemd| Ok(systemd.occupancy(cgroup)?.max(occupancy)))
 }
 
@@ -104,20 +101,17 @@ pub fn cgroups_of(hierarchies: &Hierarchies, pid: i32) -> Result<Vec<(MountId, C
 
 /// v1: the moves that bring the processes of `cgroup` in another hierarchy into `cgroup` in `mount`.
 pub fn strays(hierarchies: &Hierarchies, mount: MountId, cgroup: &CgroupPath) -> Result<Vec<Move>> {
-    let all = hierarchies.mounts().all();
-    let others = || all.iter().filter(|other| *other != mount);
-    let Some(witness) = others().find(|other| *other != Controller::Cpuset).or(others().next()) else {
-        return Ok(Vec::new());
-    };
-    let members = processes_within(hierarchies, witness, cgroup)?;
+    let mut members = BTreeSet::new();
+    for other in hierarchies.mounts().all().iter().filter(|other| *other != mount) {
+        members.append(&mut processes_within(hierarchies, other, cgroup)?);
+    }
     let mut moves = Vec::new();
     for pid in &members - &processes_within(hierarchies, mount, cgroup)? {
         // The lists are from two moments. The process itself tells where it is now, unless it has ended.
         let Ok(cgroups) = cgroups_of(hierarchies, pid) else { continue };
-        let place = |wanted| cgroups.iter().find(|(mount, _)| *mount == wanted).map(|(_, path)| path);
-        if let Some((from, seen)) = place(mount).zip(place(witness))
-            && seen.is_within(cgroup)
+        if let Some((_, from)) = cgroups.iter().find(|(each, _)| *each == mount)
             && !from.is_within(cgroup)
+            && cgroups.iter().any(|(_, seen)| seen.is_within(cgroup))
         {
             moves.push(Move { pid, mount, from: from.clone(), to: cgroup.clone() });
         }
@@ -142,27 +136,29 @@ pub fn reset_affinities(process: &Process) -> Result<()> {
     Ok(())
 }
 
-/// Kills everything in and below a cgroup, and waits until it is gone.
-pub fn kill(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<()> {
+/// Kills everything in and below a cgroup, and waits up to `patience` until it is gone.
+pub fn kill(hierarchies: &Hierarchies, cgroup: &CgroupPath, patience: Duration) -> Result<()> {
     let mounts = hierarchies.mounts().all();
     let own_pid = nix::unistd::getpid().as_raw();
     if cgroups_of(hierarchies, own_pid).is_ok_and(|own| own.iter().any(|(_, path)| path.is_within(cgroup))) {
         return Err(Error::busy(format!("this process is itself in {cgroup}; release it from outside")));
     }
-    let (deadline, mut pause) = (Instant::now() + KILL_PATIENCE, Duration::from_micros(200));
-    while occupancy(hierarchies, cgroup)? == Occupancy::Populated {
+    let (deadline, mut pause) = (Instant::now() + patience, Duration::from_micros(200));
+    loop {
+        if hierarchies.version() == Version::V1 || !kill_at_once(hierarchies, cgroup)? {
+            mounts.iter().try_for_each(|mount| kill_each(hierarchies, mount, cgroup))?;
+        }
+        sleep(pause);
+        if occupancy(hierarchies, cgroup)? != Occupancy::Populated {
+            return Ok(());
+        }
         if Instant::now() > deadline {
             return Err(Error::busy(format!(
                 "tasks in {cgroup} were killed and have not ended yet; try again"
             )));
         }
-        if hierarchies.version() == Version::V1 || !kill_at_once(hierarchies, cgroup)? {
-            mounts.iter().try_for_each(|mount| kill_each(hierarchies, mount, cgroup))?;
-        }
-        sleep(pause);
         pause = (pause * 2).min(Duration::from_millis(50));
     }
-    Ok(())
 }
 
 /// False before Linux 5.14, which has no `cgroup.kill`.

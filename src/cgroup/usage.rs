@@ -40,6 +40,20 @@ pub fn memory(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<u64> {
     counter(hierarchies, Controller::Memory, cgroup, "memory")
 }
 
+/// The page cache that the kernel can drop at once to meet a lower limit.
+pub fn clean_cache(hierarchies: &Hierarchies, cgroup: &CgroupPath) -> Result<u64> {
+    let Some(mount) = hierarchies.mounts().of(Controller::Memory) else { return Ok(0) };
+    let stat = hierarchies.read(mount, cgroup, "memory.stat")?.unwrap_or_default();
+    let bytes =
+        |key: &str| stat.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok());
+    let [active, inactive, dirty, writeback]: [u64; 4] = match hierarchies.version() {
+        Version::V1 => ["total_active_file", "total_inactive_file", "total_dirty", "total_writeback"],
+        Version::V2 => ["active_file", "inactive_file", "file_dirty", "file_writeback"],
+    }
+    .map(|key| bytes(key).unwrap_or(0));
+    Ok(active.saturating_add(inactive).saturating_sub(dirty).saturating_sub(writeback))
+}
+
 pub fn hugepages(hierarchies: &Hierarchies, cgroup: &CgroupPath, size: PageSize) -> Result<HugepageUse> {
     let Some(mount) = hierarchies.mounts().of(Controller::Hugetlb) else { return Ok(HugepageUse::default()) };
     let stem = format!("hugetlb.{}", hugetlb_name(size));

@@ -5,10 +5,11 @@ use serde::Serialize;
 use super::Session;
 use super::revision::Revision;
 use super::view::grant_of;
+use crate::cgroup::member_values;
 use crate::model::limits::MAX_WORKLOADS;
 use crate::model::{
     AdmitRequest, Caller, Enforcement, Error, ErrorKind, EventKind, GrantReply, Ledger, Name, Receipt,
-    Resources, Result, Supply, Update, Workload, check_text,
+    Resources, Result, Supply, Update, Values, Workload, check_text,
 };
 use crate::placement::Placer;
 use crate::sys::random;
@@ -43,6 +44,12 @@ impl Session<'_> {
         if workload.isolate {
             return Err(Error::unsupported("isolation is not available in this release"));
         }
+        if workload.has_reserved_name() {
+            return Err(Error::invalid(format!(
+                "names such as {} are cgpin's own; choose another",
+                spec.name
+            )));
+        }
         self.review(&spec.name);
         if let Some(live) = self.engine.shared.world().ledger.get(&spec.name)
             && (workload.receipt.is_none() || (&live.receipt, live.owner) != (&workload.receipt, caller.uid))
@@ -53,7 +60,7 @@ impl Session<'_> {
             )));
         }
         if self.engine.shared.world().ledger.get(&spec.name).is_some() {
-            return self.reply(&spec.name);
+            return self.repeat_reply(&spec.name);
         }
         self.check_room()?;
         let mut targets = Vec::with_capacity(spec.members.len());
@@ -161,6 +168,31 @@ impl Session<'_> {
         let mut updates = self.take_updates();
         updates.retain(|update| update.name != *name);
         Ok(GrantReply { grant, updates })
+    }
+
+    /// For a retry. The first reply may have been lost with its updates, so this has every one that
+    /// only the caller can write.
+    pub(super) fn repeat_reply(&mut self, name: &Name) -> Result<GrantReply> {
+        let world = self.engine.shared.world();
+        let (layout, pool) = (&world.context.layout, world.pool());
+        self.engine.updates.clear();
+        for workload in
+            world.ledger.followers().filter(|workload| workload.enforcement == Enforcement::External)
+        {
+            for member in
+                workload.members.iter().filter(|member| member.is_shared() && member.binding.is_none())
+            {
+                let Values { cpus, mems, .. } = member_values(layout, &pool, workload, member);
+                self.engine.updates.push(Update {
+                    name: workload.name.clone(),
+                    member: member.name.clone(),
+                    cpus,
+                    mems,
+                });
+            }
+        }
+        drop(world);
+        self.reply(name)
     }
 
     /// The updates of this call, less those for workloads that it went on to release.

@@ -5,8 +5,7 @@ use super::revision::{Join, Revision, Subject};
 use crate::cgroup::tasks::{self, Occupancy};
 use crate::cgroup::{Controller, Controllers, Hierarchies, Layout, Move, Version};
 use crate::model::{
-    Binding, CgroupPath, CpuSet, Enforcement, Error, Member, MemberSpec, Name, Resources, Result, Role,
-    Workload, WorkloadSpec,
+    Binding, CgroupPath, CpuSet, Enforcement, Error, Member, MemberSpec, Name, Resources, Result, Workload,
 };
 use crate::placement::start_member;
 use crate::sys::process::Process;
@@ -145,7 +144,9 @@ impl Session<'_> {
             revision.subjects.push(Subject { path: cgroup.clone(), knobs: None });
         }
         if let Some(member) = workload.members.get_mut(index) {
-            (member.binding, member.started) = (binding, false);
+            let has_past = member.binding.is_some() && !is_adopted;
+            (member.binding, member.started) =
+                (binding.map(|binding| Binding { has_past, ..binding }), false);
         }
         if is_running {
             start_member(workload, index);
@@ -163,20 +164,19 @@ impl Session<'_> {
     pub(super) fn unbind(&self, workload: &Workload, member: &Member, revision: &mut Revision) -> Result<()> {
         let is_adopted = workload.enforcement != Enforcement::Own && !workload.leftover;
         let Some(binding) = member.binding.as_ref().filter(|_| is_adopted) else { return Ok(()) };
-        let members = vec![MemberSpec::new(Name::main(), Role::App, Resources::default())];
-        let spec = WorkloadSpec {
-            enforcement: Some(Enforcement::Adopted),
-            auto_release: true,
-            ..WorkloadSpec::new(Name::generated("leftover", binding.id), members)
-        };
-        let mut leftover = Workload { leftover: true, ..Workload::new(&spec, binding.id, 0)? };
-        for only in &mut leftover.members {
-            (only.binding, only.started) = (Some(binding.clone()), true);
-        }
-        match tasks::occupancy(self.hierarchies(), &binding.cgroup)? {
-            Occupancy::Populated => revision.put(leftover),
-            Occupancy::Empty => revision.parting.push(leftover),
-            Occupancy::Gone => {}
+        let world = self.engine.shared.world();
+        let pool = world.context.pool(&(&world.ledger.books().exclusive - &member.placement.cpus));
+        let apart = binding.within.as_ref().filter(|within| !within.intersects(&pool));
+        match (tasks::occupancy(self.hierarchies(), &binding.cgroup)?, apart) {
+            (Occupancy::Populated, Some(within)) => {
+                return Err(Error::busy(format!(
+                    "{} still has tasks, and its ancestors confine it to {within}, outside the shared pool; stop them first",
+                    binding.cgroup
+                )));
+            }
+            (Occupancy::Populated, None) => revision.put(Workload::leftover(binding)?),
+            (Occupancy::Empty, None) => revision.parting.push(Workload::leftover(binding)?),
+            _ => {}
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use super::world::World;
 use crate::cgroup::{
     Change, Controller, Hierarchies, Knob, Move, Node, Owner, Trust, Value, Version, observe, tasks, usage,
 };
-use crate::model::{Bytes, CgroupPath, CpuSet, Enforcement, Error, Limit, Name, Quoted, Result, Workload};
+use crate::model::{Bytes, CpuSet, Error, Limit, Name, Quoted, Result, Workload};
 
 pub(super) enum Scope {
     Everything,
@@ -58,31 +58,36 @@ impl Snapshot {
         self.nodes().map(|(name, node)| (name, Change::new(node)))
     }
 
-    /// v1 moves the tasks of a cpuset that loses all its CPUs to the parent. These are the ways back.
+    /// The ways back for tasks that have left their cgroup in some v1 hierarchies, as those of a cpuset
+    /// do when it loses all its CPUs.
     pub fn displaced(
         &self,
         hierarchies: &Hierarchies,
         in_adopted_too: bool,
     ) -> Vec<About<Result<Vec<Move>>>> {
-        let layout = &self.context.layout;
-        if hierarchies.version() == Version::V2 || layout.mounts.of(Controller::Cpuset).is_none() {
+        if hierarchies.version() == Version::V2 {
             return Vec::new();
         }
-        let is_wanted = |workload: &&Arc<Workload>| {
-            !layout.shares_cpuset(workload) && (in_adopted_too || workload.enforcement == Enforcement::Own)
-        };
-        let members = self.workloads.iter().filter(is_wanted).flat_map(|workload| {
-            let bindings = workload.members.iter().filter_map(|member| member.binding.as_ref());
-            bindings.map(|binding| (Some(workload.name.clone()), binding.cgroup.clone()))
-        });
-        let group =
-            self.tree.filter(|_| layout.mounts.can_share_cpuset()).map(|_| (None, layout.group_path()));
-        let strays = |path: &CgroupPath| match hierarchies.exists(Controller::Cpuset, path)? {
-            true => tasks::strays(hierarchies, Controller::Cpuset, path),
-            false => Ok(Vec::new()),
-        };
-        members.chain(group).map(|(name, path)| (name, strays(&path))).collect()
+        let group = self.context.layout.group_path();
+        let mut found = Vec::new();
+        for (name, node) in self.nodes().filter(|(_, node)| !node.is_parent) {
+            // The workloads in the group answer for themselves in every hierarchy but the cpuset one.
+            let is_checked = |mount: &Controller| match node.owner {
+                Owner::Cgpin => *mount == Controller::Cpuset || node.path != group,
+                Owner::Other => *mount == Controller::Cpuset && in_adopted_too,
+            };
+            let strays = |mount| match hierarchies.exists(mount, &node.path)? {
+                true => tasks::strays(hierarchies, mount, &node.path),
+                false => Ok(Vec::new()),
+            };
+            found.extend(node.mounts.iter().filter(is_checked).map(|mount| (name.clone(), strays(mount))));
+        }
+        found
     }
+}
+
+pub(super) fn describe_stray(Move { pid, mount, from, to }: &Move) -> String {
+    format!("process {pid} is in the {mount} cgroup {from} instead of {to}")
 }
 
 impl Drift {
@@ -133,7 +138,10 @@ pub(super) fn memory_in_the_way(hierarchies: &Hierarchies, change: &Change) -> R
     if is_new || !change.lowers(Knob::Memory) {
         return Ok(None);
     }
-    let used = usage::memory(hierarchies, &change.path)?;
+    let mut used = usage::memory(hierarchies, &change.path)?;
+    if used >= *limit {
+        used = used.saturating_sub(usage::clean_cache(hierarchies, &change.path)?);
+    }
     Ok((used >= *limit).then(|| {
         Error::deferred(format!(
             "{} uses {} of memory, which does not fit a limit of {}",

@@ -24,7 +24,9 @@ fn life_of(hierarchies: &Hierarchies, workload: &Workload, member: &Member) -> R
         _ if member.started => Life::Over,
         Occupancy::Gone if !is_own => Life::Over,
         // It came and went between two looks, as with CLONE_INTO_CGROUP. An adopted cgroup has a past.
-        Occupancy::Empty if is_own && tasks::has_run(hierarchies, &binding.cgroup)? => Life::Over,
+        Occupancy::Empty if is_own && !binding.has_past && tasks::has_run(hierarchies, &binding.cgroup)? => {
+            Life::Over
+        }
         _ => Life::Waiting,
     })
 }
@@ -87,7 +89,7 @@ impl Session<'_> {
     pub(super) fn follow_tasks(&mut self, workload: &Arc<Workload>) {
         match self.try_follow_tasks(workload) {
             // A task joined in the meantime.
-            Err(error) if error.kind() == ErrorKind::Busy => self.watch_soon(&workload.name),
+            Err(error) if error.kind() == ErrorKind::Busy => self.retry_later(Some(&workload.name)),
             Err(error) => {
                 self.warn(
                     Some(&workload.name),

@@ -16,6 +16,7 @@ use crate::model::{
 impl Session<'_> {
     /// Puts a configuration in force, or changes nothing. Grants stay where they are.
     pub fn reload(&mut self, config: Config) -> Result<()> {
+        self.follow_confinement();
         let tree = self.tree_for(&config);
         if tree != self.context().record.tree && self.engine.shared.world().ledger.own_count() > 0 {
             return Err(Error::invalid(format!(
@@ -118,6 +119,18 @@ impl Session<'_> {
         )?)
     }
 
+    /// To cgpin, a change of the cpusets above its tree is a change of the hardware.
+    pub(super) fn follow_confinement(&mut self) {
+        let record = &self.context().record;
+        let has_changed =
+            tree::confinement(self.hierarchies(), &record.tree).map(|now| now != record.hardware.confinement);
+        if let Err(error) =
+            has_changed.and_then(|has_changed| if has_changed { self.refresh_hardware() } else { Ok(()) })
+        {
+            self.warn(None, format!("cannot read the cpusets above the tree: {error}"));
+        }
+    }
+
     /// What a placement of memory must know of the live machine.
     pub(super) fn sample_supply(&mut self) -> Result<Supply> {
         let shared = Arc::clone(&self.engine.shared);
@@ -193,7 +206,7 @@ impl Session<'_> {
         self.refit(names);
     }
 
-    fn refit(&mut self, names: Vec<Name>) {
+    pub(super) fn refit(&mut self, names: Vec<Name>) {
         for name in names {
             let world = self.engine.shared.world();
             let placer = &world.context.placer;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::drift::{About, Drift, Scope, Snapshot, describe};
+use super::drift::{About, Drift, Scope, Snapshot, describe, describe_stray};
 use super::endings::has_ended;
 use super::own_tree::cgroups_at_top;
 use super::world::Shared;
@@ -21,8 +21,13 @@ pub(super) fn check(shared: &Shared) -> Health {
     loop {
         let before = shared.activity();
         let mut snapshot = Snapshot::take(&shared.world(), &Scope::Everything);
-        snapshot.workloads.retain(|workload| !has_ended(&shared.hierarchies, workload));
+        let ended: Vec<_> =
+            snapshot.workloads.extract_if(.., |workload| has_ended(&shared.hierarchies, workload)).collect();
         let mut findings = kernel_findings(&shared.hierarchies, &snapshot, false);
+        match unknown_cgroups(&shared.hierarchies, &snapshot, &ended) {
+            Ok(unknown) => findings.extend(unknown.iter().map(|cgroup| (None, describe_unknown(cgroup)))),
+            Err(error) => findings.push((None, error.to_string())),
+        }
         let after = shared.activity();
         let was_quiet = before == after && after.subjects.is_none();
         if !was_quiet && !findings.is_empty() && attempt < ATTEMPTS && before != after {
@@ -133,16 +138,9 @@ fn kernel_findings(hierarchies: &Hierarchies, snapshot: &Snapshot, is_changing: 
     for (name, moves) in snapshot.displaced(hierarchies, false) {
         match moves.as_deref() {
             Ok([]) => {}
-            Ok([first, ..]) => findings.push((
-                name,
-                format!("process {} is in the cpuset {} instead of {}", first.pid, first.from, first.to),
-            )),
+            Ok([first, ..]) => findings.push((name, describe_stray(first))),
             Err(error) => findings.push((name, error.to_string())),
         }
-    }
-    match unknown_cgroups(hierarchies, snapshot) {
-        Ok(unknown) => findings.extend(unknown.iter().map(|cgroup| (None, describe_unknown(cgroup)))),
-        Err(error) => findings.push((None, error.to_string())),
     }
     findings
 }
@@ -152,11 +150,16 @@ pub(super) fn describe_unknown(cgroup: &CgroupPath) -> String {
 }
 
 /// What a member makes below its own cgroup is its own affair.
-fn unknown_cgroups(hierarchies: &Hierarchies, snapshot: &Snapshot) -> Result<Vec<CgroupPath>> {
+fn unknown_cgroups(
+    hierarchies: &Hierarchies,
+    snapshot: &Snapshot,
+    ended: &[Arc<Workload>],
+) -> Result<Vec<CgroupPath>> {
     let layout = &snapshot.context.layout;
     let mut found = cgroups_at_top(hierarchies, layout)?;
     let mut known = HashSet::new();
-    for workload in snapshot.workloads.iter().filter(|workload| workload.enforcement == Enforcement::Own) {
+    let recorded = snapshot.workloads.iter().chain(ended);
+    for workload in recorded.filter(|workload| workload.enforcement == Enforcement::Own) {
         let path = layout.workload_path(workload);
         for mount in layout.mounts.all().iter() {
             found.extend(hierarchies.children(mount, &path)?);

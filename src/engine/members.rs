@@ -95,7 +95,7 @@ impl Session<'_> {
     ) -> Result<GrantReply> {
         let member = &current.members[index];
         if receipt.is_some() && member.receipt == receipt {
-            return self.reply(&current.name);
+            return self.repeat_reply(&current.name);
         }
         let target = self.resolve(current, member, target)?;
         // Releasing what was in the way may have topped this workload up.
@@ -110,6 +110,7 @@ impl Session<'_> {
         let process = Process::open(request.pid)?;
         let mut workload = Workload::clone(&*self.current(&request.name, request.id)?);
         let index = workload.member_index(request.member.as_ref())?;
+        let may_end = workload.auto_release && workload.enforcement == Enforcement::Own;
         let member = &mut workload.members[index];
         self.check_devices_are_ready(member)?;
         let Some(binding) = &mut member.binding else {
@@ -122,8 +123,13 @@ impl Session<'_> {
         if member.started && tasks::occupancy(self.hierarchies(), &binding.cgroup)? == Occupancy::Empty {
             binding.id = random::id()?;
         }
+        let subject = Subject { path: binding.cgroup.clone(), knobs: None };
+        // An attachment that is undone leaves CPU use behind, which must not pass for a life that is over.
+        if may_end && !member.started && !std::mem::replace(&mut binding.has_past, true) {
+            self.transact(&Revision::of(EventKind::Changed, workload.clone()))?;
+        }
         let mut revision = Revision::asked_by(caller, EventKind::Changed);
-        revision.subjects.push(Subject { path: binding.cgroup.clone(), knobs: None });
+        revision.subjects.push(subject);
         revision.joins.push(Join { process, workload: workload.name.clone(), member: index });
         start_member(&mut workload, index);
         self.conclude(workload, revision, false)

@@ -31,6 +31,7 @@ mod view;
 mod watches;
 mod world;
 
+use std::collections::HashSet;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -45,7 +46,7 @@ use self::tend::Vigil;
 use self::world::{Shared, World};
 use crate::cgroup::Hierarchies;
 use crate::host::{Host, Presence};
-use crate::model::{Config, Event, EventKind, Name, Result, Update};
+use crate::model::{CgroupPath, Config, Event, EventKind, Name, Result, Update};
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -65,6 +66,8 @@ pub struct Engine {
     presence: Presence,
     /// Whether the top of the tree is known to hold what the books say, even with no workload in it.
     is_tree_current: bool,
+    /// The cgroups whose tasks were killed, and waited for in vain.
+    stuck: HashSet<CgroupPath>,
     /// Only a daemon watches between calls.
     vigil: Option<Vigil>,
     /// Empty in the embedded engine.
@@ -87,12 +90,16 @@ impl Engine {
         let presence = host.presence()?;
         let mut journal = Journal::open(&options.state, options.socket.as_deref(), host.boot_id()?)?;
         let mut changes = journal.lock(options.deadline)?;
-        let context = match changes
-            .context
-            .take()
-            .and_then(|record| Context::load(record, &hierarchies, &journal).ok())
-        {
-            Some(context) => context,
+        let context = match changes.context.take() {
+            Some(mut record) => {
+                // A later release recorded keys that this one lacks. A daemon brings its own configuration.
+                if options.socket.is_some() && Config::parse(&record.config).is_err() {
+                    record.config =
+                        options.config.as_ref().map(|config| config.source.clone()).unwrap_or_default();
+                    changes.is_incomplete = true;
+                }
+                Context::load(record, &hierarchies, &journal)?
+            }
             None => {
                 changes.is_incomplete = true;
                 Context::first(options.config.clone(), &host, &presence, &hierarchies, &journal)?
@@ -103,6 +110,7 @@ impl Engine {
             journal,
             presence,
             is_tree_current: false,
+            stuck: HashSet::new(),
             vigil: options.socket.is_some().then(Vigil::new).transpose()?,
             stock: Stock::default(),
             events: Vec::new(),

@@ -61,12 +61,14 @@ fn marked_cgroups(hierarchies: &Hierarchies, layout: &Layout) -> BTreeMap<Cgroup
     let mut marked = BTreeMap::new();
     // A mark is in the first hierarchy that its cgroup is in, and only the cpuset one can be left out.
     for mount in layout.mounts.all().iter().take(2) {
-        let mut queue = vec![hierarchies.top(mount)];
+        // The tree comes first, so that no number of other cgroups can crowd it out.
+        let mut queue = vec![hierarchies.top(mount), layout.tree.clone()];
         for _ in 0..MAX_SCANNED {
             let Some(cgroup) = queue.pop() else { break };
             // Anybody can name a cgroup of their own so that it cannot be listed. That must not end the scan.
             if cgroup.depth() < MAX_CGROUP_DEPTH {
-                queue.extend(hierarchies.children(mount, &cgroup).unwrap_or_default());
+                let children = hierarchies.children(mount, &cgroup).unwrap_or_default();
+                queue.extend(children.into_iter().filter(|child| *child != layout.tree));
             }
             if let Some(mark) =
                 identify(hierarchies, layout, mount, &cgroup).filter(|_| !marked.contains_key(&cgroup))

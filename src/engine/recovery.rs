@@ -8,7 +8,7 @@ use super::drift::{Scope, Snapshot};
 use super::journal::{Changes, Intent, context_entry, workload_entry};
 use super::repair::Mending;
 use crate::cgroup::{Change, Hierarchies, Move, converge, tasks};
-use crate::model::{Degraded, EventKind, Ledger, Name, Result, Workload};
+use crate::model::{Degraded, Enforcement, EventKind, Ledger, Name, Result, Workload};
 
 impl Session<'_> {
     /// Brings the world up to date with the state file and the hardware, and the kernel with the world.
@@ -160,7 +160,7 @@ impl Session<'_> {
     }
 
     /// After a failed undo, tasks may run on the old CPUs or on the `intended` ones, so both stay held.
-    pub(super) fn hold_back(&mut self, names: Vec<Name>, intended: Vec<Arc<Workload>>, reason: &str) {
+    pub(super) fn hold_back(&mut self, mut names: Vec<Name>, intended: Vec<Arc<Workload>>, reason: &str) {
         let mut world = self.engine.shared.world_mut();
         for name in &names {
             let intended = intended.iter().find(|workload| workload.name == *name).map(Arc::as_ref);
@@ -183,6 +183,17 @@ impl Session<'_> {
                 (None, _) => continue,
             };
             world.ledger.insert(Arc::new(degraded));
+        }
+        // A cgroup that was being adopted may have kept what was written to it.
+        let adopting = intended.iter().filter(|workload| workload.enforcement != Enforcement::Own);
+        for binding in
+            adopting.flat_map(|workload| &workload.members).filter_map(|member| member.binding.as_ref())
+        {
+            let is_unrecorded = world.ledger.adopted_around(&binding.cgroup).next().is_none();
+            if let Some(leftover) = Workload::leftover(binding).ok().filter(|_| is_unrecorded) {
+                names.push(leftover.name.clone());
+                world.ledger.insert(Arc::new(leftover));
+            }
         }
         drop(world);
         self.settle(&names, EventKind::Degraded);

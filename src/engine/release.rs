@@ -1,15 +1,19 @@
 //! `Release` and `RemoveMember`. Both may be repeated, and both pass over a successor.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Session;
-use super::revision::Revision;
+use super::revision::{OverUse, Revision};
 use crate::cgroup::tasks::{self, Occupancy};
 use crate::model::{
     Caller, CgroupPath, Enforcement, Error, EventKind, Id, Member, Name, ReleaseReply, ReleaseRequest,
     RemoveMemberRequest, Result, Workload,
 };
 use crate::placement::remove_member;
+
+/// How long a release waits for the tasks that it killed.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
 
 fn has_binding(member: &Member, id: Id) -> bool {
     member.binding.as_ref().is_some_and(|binding| binding.id == id)
@@ -42,7 +46,8 @@ impl Session<'_> {
         if let Some(binding) = member.binding.as_ref().filter(|_| current.enforcement == Enforcement::Own) {
             self.vacate(&binding.cgroup, request.kill)?;
         }
-        let mut revision = Revision::new(EventKind::Changed);
+        // What the member left in tmpfs stays charged to the workload, whose limit falls with its going.
+        let mut revision = Revision { over_use: OverUse::Postpone, ..Revision::new(EventKind::Changed) };
         self.unbind(&current, member, &mut revision)?;
         let mut workload = Workload::clone(&current);
         remove_member(&mut workload, index);
@@ -78,7 +83,18 @@ impl Session<'_> {
         }
         // Killing cannot be undone, so what can be known to fail must fail first.
         self.save_if_behind()?;
-        tasks::kill(self.hierarchies(), cgroup)
+        // Every other change waits meanwhile, so tasks that cannot die are waited for only once.
+        let is_stuck = self.engine.stuck.remove(cgroup);
+        let outcome =
+            tasks::kill(self.hierarchies(), cgroup, if is_stuck { Duration::ZERO } else { KILL_PATIENCE });
+        if outcome.is_err() {
+            let hierarchies = &self.engine.shared.hierarchies;
+            self.engine
+                .stuck
+                .retain(|other| tasks::occupancy(hierarchies, other) == Ok(Occupancy::Populated));
+            self.engine.stuck.insert(cgroup.clone());
+        }
+        outcome
     }
 
     pub(super) fn end(&mut self, workload: &Workload, kind: EventKind) -> Result<()> {

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::Session;
-use super::drift::{About, Drift, Scope, Snapshot, describe, memory_in_the_way};
+use super::drift::{About, Drift, Scope, Snapshot, describe, describe_stray, memory_in_the_way};
 use super::revision::Revision;
 use super::transaction::offer_controllers;
-use crate::cgroup::{Change, Knob, Move, converge, plan, systemd};
-use crate::model::{CpuSet, Degraded, Error, Event, EventKind, Name, Workload};
+use crate::cgroup::{Change, Move, converge, effective_cpus, plan, systemd};
+use crate::model::{CpuSet, Degraded, Error, Event, EventKind, Member, Name, Result, Workload};
 
 #[derive(Default)]
 pub(super) struct Mending {
@@ -52,6 +52,41 @@ impl Session<'_> {
         mending
     }
 
+    /// A revision rewrites the cpusets that follow the pool. Any other could have been widened from outside
+    /// to the CPUs that it grants, so those are read first. The machine's size bounds their number.
+    pub(super) fn clear_trespassers(&mut self, revision: &Revision) -> Result<()> {
+        let world = self.engine.shared.world();
+        let held = revision.records().fold(CpuSet::new(), |held, workload| held | &workload.held_cpus());
+        let gained = held - &world.ledger.books().exclusive;
+        if gained.is_empty() {
+            return Ok(());
+        }
+        let is_fixed = |member: &&Member| {
+            !member.is_shared()
+                || member.resources.cpuset_cpus.as_ref().is_some_and(|cpus| !cpus.intersects(&gained))
+        };
+        let mut names = Vec::new();
+        for workload in world.ledger.holders().chain(world.ledger.followers()) {
+            for binding in
+                workload.members.iter().filter(is_fixed).filter_map(|member| member.binding.as_ref())
+            {
+                if effective_cpus(self.hierarchies(), &binding.cgroup)?.intersects(&gained) {
+                    names.push(workload.name.clone());
+                }
+            }
+        }
+        drop(world);
+        names.sort_unstable();
+        names.dedup();
+        if names.is_empty() {
+            return Ok(());
+        }
+        let failure = self.mend(&Scope::Some { names, tree: false }).failures.into_iter().next();
+        failure.map_or(Ok(()), |(_, error)| {
+            Err(error.context(format_args!("another workload can run on {gained}")))
+        })
+    }
+
     pub(super) fn report_failures(&mut self, mending: &Mending) {
         for (name, error) in &mending.failures {
             self.warn(name.as_ref(), format!("a repair failed: {error}"));
@@ -82,7 +117,7 @@ impl Session<'_> {
             // Repair kills nothing, so a limit that would is left as it is.
             let obstacle = memory_in_the_way(hierarchies, change).unwrap_or_else(Some);
             if obstacle.is_some() {
-                change.after.retain(|knob| !matches!(knob, Knob::Memory | Knob::Swap));
+                change.leave_memory();
             }
             let errors = way_down.err().into_iter().chain(obstacle);
             mending.failures.extend(errors.map(|error| (name.clone(), error)));
@@ -123,14 +158,9 @@ impl Session<'_> {
                 Vec::new()
             });
             let steps: Vec<_> = moves.iter().map(Move::step).collect();
-            for (Move { pid, from, to, .. }, outcome) in
-                moves.iter().zip(converge(self.hierarchies(), &steps))
-            {
+            for (stray, outcome) in moves.iter().zip(converge(self.hierarchies(), &steps)) {
                 match outcome {
-                    Ok(()) => mending.repairs.push((
-                        name.clone(),
-                        format!("process {pid} is in the cpuset {from} instead of {to}"),
-                    )),
+                    Ok(()) => mending.repairs.push((name.clone(), describe_stray(stray))),
                     Err(error) => mending.failures.push((name.clone(), error)),
                 }
             }
@@ -157,6 +187,7 @@ impl Session<'_> {
                     format!("cannot free what {} held back: {error}", workload.name),
                 );
             }
+            self.refit(vec![workload.name.clone()]);
         }
     }
 }

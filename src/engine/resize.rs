@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Session;
 use super::admit::Demand;
-use super::revision::{Revision, Subject};
+use super::revision::{OverUse, Revision, Subject};
 use super::world::no_such_workload;
 use crate::cgroup::Knob;
 use crate::model::limits::MAX_MEMBERS;
@@ -39,7 +39,8 @@ impl Session<'_> {
             None => Err(no_such_workload(name)),
         })?;
 
-        let mut revision = Revision { force: request.force, ..Revision::new(EventKind::Changed) };
+        let over_use = if request.force { OverUse::Force } else { OverUse::Refuse };
+        let mut revision = Revision { over_use, ..Revision::new(EventKind::Changed) };
         for patch in &request.members {
             let binding = &placed.members[placed.member_index(patch.name.as_ref())?].binding;
             let subject = |path| Subject { path, knobs: Some(knobs_named_by(&patch.resources)) };

@@ -22,8 +22,16 @@ pub(super) struct Revision {
     pub joins: Vec<Join>,
     /// Who asked for the joins.
     pub caller: Caller,
-    /// Lowers memory limits under current use.
-    pub force: bool,
+    pub over_use: OverUse,
+}
+
+/// What to do about a memory limit that would fall under current use.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum OverUse {
+    Refuse,
+    Force,
+    /// The books take the limit, and repair writes it once it fits.
+    Postpone,
 }
 
 /// A cgroup that the caller named. It must exist, and the books are not taken at their word for it.
@@ -64,7 +72,7 @@ impl Revision {
             subjects: Vec::new(),
             joins: Vec::new(),
             caller: Caller::default(),
-            force: false,
+            over_use: OverUse::Refuse,
         }
     }
 

@@ -219,6 +219,9 @@ impl Session<'_> {
                 vigil.paused_until(ward, now).inspect(|until| vigil.schedule(ward.clone(), *until)).is_none()
             });
         }
+        if wards.contains(&None) {
+            self.follow_confinement();
+        }
         if !wards.is_empty() {
             let names = wards.iter().flatten().cloned().collect();
             let scope = Scope::Some { tree: wards.contains(&None), names };

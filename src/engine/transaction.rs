@@ -6,7 +6,7 @@ use super::Session;
 use super::binding::moves_for;
 use super::drift::{Scope, memory_in_the_way};
 use super::journal::{Intent, context_entry, workload_entry};
-use super::revision::{Impact, Revision};
+use super::revision::{Impact, OverUse, Revision};
 use super::units;
 use super::view::grant_of;
 use crate::cgroup::{
@@ -20,6 +20,7 @@ impl Session<'_> {
     /// Makes a revision true in the kernel and in the books, or in neither.
     pub(super) fn transact(&mut self, revision: &Revision) -> Result<()> {
         self.save_if_behind()?;
+        self.clear_trespassers(revision)?;
         let mut impact = revision.impact(&self.engine.shared.world());
         let mut outcome = self.attempt(revision, &mut impact);
         let may_be_drift = |cause: &Error| matches!(cause.kind(), ErrorKind::Kernel | ErrorKind::NotFound);
@@ -33,7 +34,12 @@ impl Session<'_> {
         }
         match outcome {
             Ok(()) => Ok(()),
-            Err(Failure { cause, undo: None }) => Err(cause),
+            Err(Failure { cause, undo: None }) => {
+                if may_be_drift(&cause) {
+                    self.follow_confinement();
+                }
+                Err(cause)
+            }
             Err(Failure { cause, undo: Some(undo) }) => {
                 let reason = format!("a change failed ({cause}), and so did its undo ({undo})");
                 self.hold_back(
@@ -61,16 +67,13 @@ impl Session<'_> {
             self.expect_own_writes();
         }
         let journal = &mut self.engine.journal;
-        let outcome = apply(hierarchies, &steps, || {
-            for join in &revision.joins {
-                tasks::reset_affinities(&join.process)?;
-                // Everything done by PID was done to this process only if it is still there.
-                if !join.process.is_running() {
-                    return Err(Error::invalid(format!(
-                        "process {} ended while it was being attached",
-                        join.process.pid()
-                    )));
-                }
+        let held: Vec<_> = revision.joins.iter().map(|join| &join.process).collect();
+        let outcome = apply(hierarchies, &steps, &held, || {
+            for process in &held {
+                // What is done by PID is done to this process only while it is still there.
+                process.check_running()?;
+                tasks::reset_affinities(process)?;
+                process.check_running()?;
             }
             revision.caller.recheck()?;
             fault::point("before the result is recorded")?;
@@ -106,14 +109,20 @@ impl Session<'_> {
             }
             let index = observed.len();
             observe(hierarchies, change, Trust::Books, &mut observed)?;
-            let Some(change) = observed.get(index) else { continue };
+            let Some(change) = observed.get_mut(index) else { continue };
             if change.owner == Owner::Other && !unknown.is_empty() {
                 let mut originals = change.before.clone();
                 originals.retain(|knob| unknown.contains(&knob));
                 intent.originals.push((change.path.clone(), originals));
             }
-            if let Some(obstacle) = memory_in_the_way(hierarchies, change)?.filter(|_| !revision.force) {
-                return Err(obstacle.note("wait until it uses less, or force the change, which may kill it"));
+            match (memory_in_the_way(hierarchies, change)?, revision.over_use) {
+                (Some(obstacle), OverUse::Refuse) => {
+                    return Err(
+                        obstacle.note("wait until it uses less, or force the change, which may kill it")
+                    );
+                }
+                (Some(_), OverUse::Postpone) => change.leave_memory(),
+                _ => {}
             }
             intent.moves.extend(late_joiners(hierarchies, change)?);
         }

@@ -1,10 +1,10 @@
 //! Members whose cgroup is a systemd unit's.
 
 use super::Session;
-use super::drift::Snapshot;
+use super::drift::{Snapshot, describe_stray};
 use super::repair::Mending;
 use super::revision::Revision;
-use crate::cgroup::{Change, Move, Version, systemd};
+use crate::cgroup::{Change, Version, systemd, tree};
 use crate::model::{Binding, CgroupPath, Enforcement, Error, Result, Workload, check_text};
 use crate::sys::random;
 
@@ -19,7 +19,10 @@ impl Session<'_> {
 
     /// A new binding to somebody else's cgroup.
     pub(super) fn adoption_of(&self, cgroup: CgroupPath) -> Result<Binding> {
-        let mut binding = Binding::new(random::id()?, cgroup);
+        let online = &self.context().layout.online;
+        let within =
+            tree::confinement(self.hierarchies(), &cgroup)?.0.filter(|within| !online.is_subset(within));
+        let mut binding = Binding { within, ..Binding::new(random::id()?, cgroup) };
         let Some(systemd) = self.hierarchies().systemd() else { return Ok(binding) };
         let Some(unit) = systemd.owner_of(&binding.cgroup)? else { return Ok(binding) };
         // If the books have the cgroup already, its properties are cgpin's and not the unit's own.
@@ -42,9 +45,9 @@ impl Session<'_> {
         }
         for (name, node) in snapshot.nodes().filter(|(_, node)| node.unit.is_some()) {
             match systemd::gather(hierarchies, &node.path, node.mounts) {
-                Ok(moves) => mending.repairs.extend(moves.iter().map(|Move { pid, mount, from, to }| {
-                    (name.clone(), format!("process {pid} is in the {mount} cgroup {from} instead of {to}"))
-                })),
+                Ok(moves) => {
+                    mending.repairs.extend(moves.iter().map(|stray| (name.clone(), describe_stray(stray))))
+                }
                 Err(error) => mending.failures.push((name, error)),
             }
         }

@@ -37,10 +37,13 @@ pub fn grouped_shares(workload: &Workload) -> u64 {
     if is_grouped(workload) { workload.shares().unwrap_or(Shares::DEFAULT).get() } else { 0 }
 }
 
-/// The `cpusetCpus` of each member that must keep a CPU of the shared pool.
+/// For each member that must keep a CPU of the shared pool, the CPUs that it is confined to.
 pub fn shared_confinements(workload: &Workload) -> impl Iterator<Item = &Option<CpuSet>> {
     let live = workload.members.iter().filter(|member| !member.retired);
-    live.filter(|member| member.is_shared()).map(|member| &member.resources.cpuset_cpus)
+    live.filter(|member| member.is_shared()).map(|member| match &member.binding {
+        Some(binding) if member.resources.cpuset_cpus.is_none() => &binding.within,
+        _ => &member.resources.cpuset_cpus,
+    })
 }
 
 fn adopted_cgroups(workload: &Workload) -> impl Iterator<Item = &CgroupPath> {

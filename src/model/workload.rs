@@ -11,6 +11,8 @@ use super::{
     Placement, Policy, Resources, Result, Role, Shares, WorkloadSpec, check_text, is_default, peak,
 };
 
+const LEFTOVER: &str = "leftover";
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Workload {
@@ -107,12 +109,18 @@ pub struct Binding {
     /// What the unit had before cgpin set its properties, and gets back.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unit_originals: super::UnitProperties,
+    /// The CPUs to which an adopted cgroup's ancestors confined it when it was bound, if not all.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub within: Option<CpuSet>,
+    /// An own cgroup whose past CPU use is no sign that this instance has run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_past: bool,
 }
 
 impl Binding {
     /// To a cgroup that no unit owns.
     pub fn new(id: Id, cgroup: CgroupPath) -> Binding {
-        Binding { id, cgroup, unit: None, unit_originals: Default::default() }
+        Binding { id, cgroup, unit: None, unit_originals: Default::default(), within: None, has_past: false }
     }
 }
 
@@ -172,6 +180,29 @@ impl Workload {
         };
         workload.validate()?;
         Ok(workload)
+    }
+
+    /// The record that keeps an adopted cgroup on the shared pool for as long as it has tasks.
+    pub fn leftover(binding: &Binding) -> Result<Workload> {
+        let members = vec![MemberSpec::new(Name::main(), Role::App, Resources::default())];
+        let spec = WorkloadSpec {
+            enforcement: Some(Enforcement::Adopted),
+            auto_release: true,
+            ..WorkloadSpec::new(Name::generated(LEFTOVER, binding.id), members)
+        };
+        let mut leftover = Workload { leftover: true, ..Workload::new(&spec, binding.id, 0)? };
+        for only in &mut leftover.members {
+            (only.binding, only.started) = (Some(binding.clone()), true);
+        }
+        Ok(leftover)
+    }
+
+    /// Whether the name is of the form that only leftovers may have.
+    pub fn has_reserved_name(&self) -> bool {
+        self.name
+            .as_str()
+            .split_once('-')
+            .is_some_and(|(prefix, id)| prefix == LEFTOVER && id.parse::<Id>().is_ok())
     }
 
     /// Every placement of the workload: its members' and its own.

@@ -62,7 +62,7 @@ impl Placer {
     }
 
     pub(super) fn mark_shortfall(&self, ledger: &Ledger, workload: &mut Workload) {
-        if !matches!(workload.degraded, Some(Degraded::FailedUndo(_))) {
+        if matches!(workload.degraded, None | Some(Degraded::Shortfall(_))) {
             let reason = self.lost(workload).or_else(|| self.overbooked(ledger, workload));
             workload.degraded = reason.map(Degraded::Shortfall);
         }

@@ -44,6 +44,13 @@ impl Process {
         }
     }
 
+    pub fn check_running(&self) -> Result<()> {
+        match self.is_running() {
+            true => Ok(()),
+            false => Err(Error::invalid(format!("process {} has ended; name a running one", self.pid))),
+        }
+    }
+
     pub fn signal(&self, signal: i32) -> nix::Result<()> {
         let no_info = std::ptr::null::<libc::siginfo_t>();
         // SAFETY: the descriptor is open, and a null siginfo is allowed.

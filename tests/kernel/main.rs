@@ -16,6 +16,7 @@ mod hierarchy;
 mod hotplug;
 mod limits;
 mod members;
+mod promises;
 mod recovery;
 mod reload;
 mod repair;

@@ -161,6 +161,10 @@ impl Change {
         self.before.retain(|knob| doubted.as_ref().is_some_and(|doubted| !doubted.contains(&knob)));
     }
 
+    pub fn leave_memory(&mut self) {
+        self.after.retain(|knob| !matches!(knob, Knob::Memory | Knob::Swap));
+    }
+
     pub fn lowers(&self, knob: Knob) -> bool {
         self.difference(knob).is_some_and(|(old, new)| !new.exceeds(old))
     }

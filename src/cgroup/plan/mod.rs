@@ -203,6 +203,10 @@ impl Planner<'_> {
             let union = old.union(new);
             if union != *old {
                 self.write(Phase::RaiseParents, knob, old, &union);
+                // On v2 the old set may still name an offline CPU. The next write is checked in full.
+                if let Some((_, widen)) = self.steps.last_mut().filter(|_| union != *new) {
+                    widen.is_flexible = true;
+                }
             }
             if union != *new {
                 let phase = if knob == Knob::Cpus { Phase::LowerParents } else { Phase::NarrowParentNodes };

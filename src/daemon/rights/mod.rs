@@ -68,7 +68,7 @@ pub fn authorize(ticket: &mut Ticket, session: &mut Session<'_>) -> Result<Calle
     if !std::mem::replace(&mut ticket.translated, true) {
         processes::translate(peer, ticket.change.pids_mut())?;
     }
-    ticket.held.iter().flat_map(|held| held.iter()).try_for_each(processes::check_running)?;
+    ticket.held.iter().flat_map(|held| held.iter()).try_for_each(Process::check_running)?;
     if peer.trusted {
         return Ok(Caller { lifeline: ticket.lifeline.clone(), ..Caller::trusted(peer.uid) });
     }

@@ -89,13 +89,6 @@ fn find_descendant(ancestor: i32, depth: usize, wanted: i32) -> Result<Option<i3
     Ok(None)
 }
 
-pub fn check_running(process: &Process) -> Result<()> {
-    match process.is_running() {
-        true => Ok(()),
-        false => Err(Error::invalid(format!("process {} has ended; name a running one", process.pid()))),
-    }
-}
-
 /// The cgroups that one user's processes may and may not be taken from.
 #[derive(Debug)]
 pub struct Sources {
@@ -176,7 +169,7 @@ impl VettedProcesses {
             // On v1 each thread can be in a cgroup of its own.
             let tables = read_each_thread(process.pid(), "cgroup")?;
             tables.iter().try_for_each(|table| sources.check(process.pid(), table))?;
-            check_running(process)?;
+            process.check_running()?;
         }
         Ok(vetted)
     }
@@ -188,7 +181,7 @@ impl Vetted for VettedProcesses {
             let pid = process.pid();
             let status = read_proc(Path::new(&format!("/proc/{pid}/status")))?.unwrap_or_default();
             // Only now is it certain whose status that was.
-            check_running(process)?;
+            process.check_running()?;
             // Real, effective, saved and file system ids: a set-user-id program is not the user's.
             if numbers(&status, "Uid:") == [i64::from(self.uid); 4] {
                 return Ok(());
