@@ -48,7 +48,8 @@ type Watch struct {
 func (w *Watch) Err() error { return w.err }
 
 // Watch starts a watch that lasts until ctx ends or the daemon stops. A receiver that falls behind
-// gets an overflow and a new snapshot. The embedded engine gives [ErrUnsupported].
+// gets an overflow and a new snapshot. On the embedded engine it looks every 100 ms and reports the
+// differences, so it misses what comes and goes in between.
 func (c *Client) Watch(ctx context.Context) (*Watch, error) {
 	handle, err := withHandle(c, func(h clientHandle) (watchHandle, error) { return h.watch(ctx) })
 	if err != nil {

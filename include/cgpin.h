@@ -626,8 +626,8 @@ cgpin_code cgpin_client_health(const cgpin_client *client,
                                cgpin_error **error);
 
 /**
- * Starts a watch. The context bounds only the start. CGPIN_ERR_UNSUPPORTED in the embedded engine,
- * where nothing runs between calls.
+ * Starts a watch. The context bounds only the start. On the embedded engine it looks every 100 ms
+ * and reports the differences, so it misses what comes and goes in between.
  */
 cgpin_code cgpin_client_watch(const cgpin_client *client,
                               const cgpin_context *context,

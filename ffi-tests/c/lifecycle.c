@@ -149,13 +149,8 @@ static void a_child_is_cloned_into_its_cgroup(void)
 static void changes_are_watched(void)
 {
     cgpin_watch *watch;
-    cgpin_code code = cgpin_client_watch(client, NULL, &watch, &error);
-    if (cgpin_client_is_embedded(client)) {
-        FAILS(code, CGPIN_ERR_UNSUPPORTED, "start cgpind");
-        return;
-    }
-    OK(code);
-    release(client, admit(exclusive("seen", 1)));
+    OK(cgpin_client_watch(client, NULL, &watch, &error));
+    cgpin_reply *reply = admit(exclusive("seen", 1));
     const cgpin_event_type kinds[] = {CGPIN_EVENT_SNAPSHOT, CGPIN_EVENT_ADMITTED, CGPIN_EVENT_RELEASED};
     for (size_t seen = 0; seen < COUNT(kinds);) {
         cgpin_event *event;
@@ -163,6 +158,8 @@ static void changes_are_watched(void)
         OK(cgpin_watch_try_next(watch, &event, &error));
         if (event)
             CHECK(cgpin_event_kind(event) == kinds[seen] && cgpin_event_sequence(event) == seen++);
+        if (cgpin_event_kind(event) == CGPIN_EVENT_ADMITTED)
+            release(client, reply);
         cgpin_event_free(event);
     }
     cgpin_watch_free(watch);

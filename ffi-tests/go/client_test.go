@@ -22,8 +22,13 @@ func TestBothModes(t *testing.T) {
 	t.Run("embedded", func(t *testing.T) {
 		client := must(cgpin.Embed(t.Context(), "", ""))
 		same(t, client.IsEmbedded(), true)
-		_, err := client.Watch(t.Context())
-		matches(t, err, cgpin.ErrUnsupported)
+		ctx, cancel := context.WithCancel(t.Context())
+		watch := must(client.Watch(ctx))
+		same(t, (<-watch.Events).Kind, cgpin.EventSnapshot)
+		cancel()
+		for range watch.Events {
+		}
+		matches(t, watch.Err(), context.Canceled)
 		exercise(t, client)
 	})
 	t.Run("served", func(t *testing.T) {

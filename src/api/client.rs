@@ -6,7 +6,8 @@ use std::time::Instant;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 
-use super::embedded::{Embedded, no_watcher};
+use super::embedded::Embedded;
+use super::lookout::Lookout;
 use super::remote::{RESTART_TIME, RETRY_PAUSE, Remote, no_daemon};
 use super::wire::no_such_method;
 use super::{Bounds, Empty, ListReply, Query, Reply, Request, Watch};
@@ -125,11 +126,13 @@ impl Client {
         self.call(Request::Reload(Empty {}), bounds).map(|Empty {}| ())
     }
 
-    /// Returns once the snapshot is on its way. `Unsupported` in the embedded engine.
+    /// Returns once the snapshot is on its way.
     pub fn watch(&self, bounds: Bounds<'_>) -> Result<Watch> {
         match &self.0 {
             Mode::Remote(remote) => remote.watch(bounds),
-            Mode::Embedded(_) => Err(no_watcher()),
+            Mode::Embedded(embedded) => {
+                Lookout::new(Client(Mode::Embedded(embedded.twin())), bounds).map(Watch::embedded)
+            }
         }
     }
 

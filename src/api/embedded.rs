@@ -99,6 +99,11 @@ impl Embedded {
         Ok(embedded)
     }
 
+    /// Another handle on the same state, which opens its engine at its first call.
+    pub fn twin(&self) -> Embedded {
+        Embedded { state: self.state.clone(), config: self.config.clone(), turns: PerProcess::default() }
+    }
+
     fn blame(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::InvalidInput {
             blame_config(self.config.as_deref(), error)
@@ -124,7 +129,7 @@ impl Embedded {
                 self.in_session(bounds, |session| session.reload(config.clone()).map(|()| Empty {}.into()))
                     .map_err(|error| self.blame(error))
             }
-            Request::Watch(_) => Err(no_watcher()),
+            Request::Watch(_) => Err(Error::invalid("Watch has many replies; start a watch instead")),
         }
     }
 
@@ -179,8 +184,4 @@ fn answer(query: &Query, session: &mut Session<'_>) -> Result<Reply> {
         health.notes.extend(repairs);
     }
     Ok(reply)
-}
-
-pub fn no_watcher() -> Error {
-    Error::unsupported("the embedded engine has no events, as nothing watches between calls; start cgpind")
 }

@@ -11,6 +11,7 @@ mod connection;
 mod embedded;
 #[cfg(test)]
 mod interface_tests;
+mod lookout;
 mod method;
 mod per_process;
 mod remote;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Bounds;
 use super::connection::{Connection, Received};
+use super::lookout::Lookout;
 use super::wire::parse_reply;
 use crate::model::{CpuSet, Error, ErrorKind, Event, Grant, Result, is_default};
 
@@ -65,27 +66,43 @@ impl From<WatchItem> for WatchReply {
 /// Its descriptor is readable whenever `try_next` has something to read or to report. The stream ends
 /// with `Unavailable` when the daemon stops, and does not cross a fork.
 #[derive(Debug)]
-pub struct Watch {
-    connection: Connection,
+pub struct Watch(Source);
+
+#[derive(Debug)]
+enum Source {
+    Daemon(Connection),
+    Embedded(Box<Lookout>),
 }
 
 impl Watch {
     pub(super) const METHOD: &str = "io.cgpin.Watch";
 
     pub(super) fn new(connection: Connection) -> Watch {
-        Watch { connection }
+        Watch(Source::Daemon(connection))
+    }
+
+    pub(super) fn embedded(lookout: Lookout) -> Watch {
+        Watch(Source::Embedded(Box::new(lookout)))
     }
 
     /// Waits for the next item. After `TimedOut` or `Cancelled` the watch goes on where it was.
     pub fn next(&mut self, bounds: Bounds<'_>) -> Result<WatchItem> {
-        if self.connection.is_inherited() {
+        let is_inherited = match &self.0 {
+            Source::Daemon(connection) => connection.is_inherited(),
+            Source::Embedded(lookout) => lookout.is_inherited(),
+        };
+        if is_inherited {
             return Err(Error::invalid(
                 "this watch belongs to the parent process; start another after a fork",
             ));
         }
         bounds.check_cancel()?;
+        let connection = match &mut self.0 {
+            Source::Daemon(connection) => connection,
+            Source::Embedded(lookout) => return lookout.next(bounds),
+        };
         loop {
-            let Received::Message(message) = self.connection.receive(true, bounds)? else {
+            let Received::Message(message) = connection.receive(true, bounds)? else {
                 return Err(Error::unavailable("cgpind ended the watch; start another when it is back"));
             };
             match parse_reply(&message, Watch::METHOD, || true)? {
@@ -113,6 +130,9 @@ impl Watch {
 
 impl AsFd for Watch {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.connection.as_fd()
+        match &self.0 {
+            Source::Daemon(connection) => connection.as_fd(),
+            Source::Embedded(lookout) => lookout.as_fd(),
+        }
     }
 }

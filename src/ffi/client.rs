@@ -249,8 +249,8 @@ pub extern "C" fn cgpin_client_health(
     produce(health, error, || Ok(required(client, "the client")?.0.health(bounds(context)?)?.into()))
 }
 
-/// Starts a watch. The context bounds only the start. CGPIN_ERR_UNSUPPORTED in the embedded engine,
-/// where nothing runs between calls.
+/// Starts a watch. The context bounds only the start. On the embedded engine it looks every 100 ms
+/// and reports the differences, so it misses what comes and goes in between.
 #[unsafe(no_mangle)]
 pub extern "C" fn cgpin_client_watch(
     client: Option<&cgpin_client>,

@@ -1,10 +1,10 @@
 //! `Watch` with the real engine behind it.
 
 use cgpin::internals::api::WatchItem;
-use cgpin::internals::model::{ErrorKind, EventKind};
+use cgpin::internals::model::EventKind;
 use serde_json::json;
 
-use crate::support::rig::{Rig, Way, assert_refused, cgroup, patiently};
+use crate::support::rig::{Rig, Way, cgroup, patiently};
 use crate::support::service::next_event;
 use crate::support::{guest, write};
 
@@ -63,8 +63,24 @@ fn once_a_watcher_that_stops_reading_holds_nobody_up_and_is_told_what_it_missed(
 }
 
 #[test]
-fn once_the_embedded_engine_says_that_it_has_no_events() {
+fn once_an_embedded_watch_reports_what_other_handles_did() {
     let Some(guest) = guest::enter() else { return };
     let rig = Rig::new(guest, Way::Embedded);
-    assert_refused(rig.client().watch(patiently()), ErrorKind::Unsupported, &["cgpind"]);
+    let mut watch = rig.open_client().unwrap().watch(patiently()).unwrap();
+    assert!(matches!(watch.try_next(), Ok(Some(WatchItem::Snapshot { sequence: 0, .. }))));
+    assert_eq!(watch.try_next(), Ok(None));
+    let mut next = || {
+        let (sequence, event) = next_event(&mut watch);
+        (sequence, event.kind, event.shared_cpus.map(|cpus| cpus.to_string()))
+    };
+    rig.admit("a", json!({"exclusiveCpuset": "14-15"}));
+    assert_eq!(next(), (1, EventKind::Admitted, Some("0-13".into())));
+    rig.resize("a", json!({"cpuWeight": 7})).unwrap();
+    assert_eq!(next(), (2, EventKind::Changed, None));
+    rig.release("a");
+    rig.admit("a", json!({}));
+    assert_eq!(
+        [next(), next()],
+        [(3, EventKind::Released, Some("0-15".into())), (4, EventKind::Admitted, None)]
+    );
 }
