@@ -14,6 +14,7 @@ mod interface_tests;
 mod lookout;
 mod method;
 mod per_process;
+mod provider;
 mod remote;
 mod watch;
 pub mod wire;
@@ -22,6 +23,7 @@ pub use bounds::{Bounds, Cancel};
 pub use client::{Client, Locations};
 pub use config_file::{blame_config, load_config};
 pub use method::*;
+pub use provider::prepare;
 pub use watch::{Snapshot, Watch, WatchItem, WatchReply};
 
 /// The interface in Varlink's own language.

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use super::flags::Target;
 use super::global::patience;
 use super::table::joined;
-use super::{Global, grant, output};
+use super::{Global, devices, grant, output};
 use crate::model::{CpuSet, Error, Grant, NodeSet, Result};
 
 #[derive(clap::Args)]
@@ -54,7 +54,9 @@ fn assignments(grant: &Grant) -> String {
         ("MEMS", mems.to_string()),
         ("CGROUP", cgroup.as_ref().map(ToString::to_string).unwrap_or_default()),
     ];
-    variables.iter().map(|(name, value)| format!("CGPIN_{name}={}\n", shell_word(value))).collect()
+    let variables = variables.into_iter().map(|(name, value)| (format!("CGPIN_{name}"), value));
+    let ids = devices::id_variables(members().flat_map(|member| &member.devices));
+    variables.chain(ids).map(|(name, value)| format!("{name}={}\n", shell_word(&value))).collect()
 }
 
 /// Quotes only where it must, so that the usual output is also an environment file.

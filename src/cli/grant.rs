@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::table::{Table, joined};
-use super::{Global, output};
+use super::{Global, devices, output};
 use crate::model::{
     Bandwidth, Bytes, DEFAULT_PERIOD_US, Grant, GrantReply, Limit, MemberGrant, Name, Printable,
     ReleaseReply, Resources, Result, Update, Values,
@@ -83,7 +83,7 @@ pub fn describe(grant: &Grant) -> String {
         let first = [member.name.to_string(), member.role.to_string()];
         table.push(first.into_iter().chain(member_cells(member)).chain([cgroup]));
     }
-    format!("{head}\n{table}")
+    format!("{head}\n{table}{}", devices::describe_held(grant))
 }
 
 /// What the caller has to write for its other workloads under `external` enforcement.

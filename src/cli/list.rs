@@ -6,7 +6,7 @@ use super::flags::parse_label;
 use super::global::patience;
 use super::grant::{MEMBER_COLUMNS, member_cells};
 use super::table::Table;
-use super::{Global, output};
+use super::{Global, devices, output};
 use crate::model::{Grant, Result};
 
 #[derive(clap::Args)]
@@ -40,7 +40,9 @@ impl Args {
 
 /// A row for each member, and one for a workload that has none.
 fn table(grants: &[Grant]) -> Table {
-    let mut table = Table::new(&[&["NAME", "STATE"][..], &MEMBER_COLUMNS].concat());
+    let has_devices = grants.iter().flat_map(|grant| &grant.members).any(|member| !member.devices.is_empty());
+    let last = has_devices.then_some("DEVICES");
+    let mut table = Table::new(&[&["NAME", "STATE"][..], &MEMBER_COLUMNS, last.as_slice()].concat());
     for grant in grants {
         let state = |usual: &str| if grant.degraded.is_some() { "degraded" } else { usual }.to_owned();
         for member in &grant.members {
@@ -49,7 +51,7 @@ fn table(grants: &[Grant]) -> Table {
                 _ => format!("{}/{}", grant.name, member.name),
             };
             let state = state(if member.started { "started" } else { "admitted" });
-            table.push([name, state].into_iter().chain(member_cells(member)));
+            table.push([name, state].into_iter().chain(member_cells(member)).chain([devices::cell(member)]));
         }
         if grant.members.is_empty() {
             table.push([grant.name.to_string(), state("admitted"), grant.exclusive_cpus.to_string()]);

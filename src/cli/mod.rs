@@ -1,5 +1,6 @@
 //! The `cgpin` command. Each command has a file with its `Args`, and a line in the table below.
 
+mod devices;
 mod flags;
 mod global;
 mod grant;

@@ -1,5 +1,6 @@
 //! `cgpin run`
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
@@ -7,7 +8,7 @@ use std::process::{Command, ExitCode, ExitStatus};
 
 use super::flags::{ResourceFlags, WaitFlag, WorkloadFlags};
 use super::global::patience;
-use super::{Global, RUN_FAILED, output};
+use super::{Global, RUN_FAILED, devices, output};
 use crate::model::{
     AdmitRequest, Error, ErrorKind, Grant, Id, MemberSpec, Name, Quoted, ReleaseRequest, Result, Role,
     WorkloadSpec,
@@ -17,8 +18,8 @@ use crate::sys::random;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The command finds its place in CGPIN_CPUS, CGPIN_MEMS and CGPIN_NAME. cgpin exits as the command
-does, with 126 or 127 if it cannot be run or found, and with 125 for any failure of its own.
+The command finds its place in CGPIN_CPUS, CGPIN_MEMS, CGPIN_DEVICES and CGPIN_NAME. cgpin exits as
+the command does, with 126 or 127 if it cannot be run or found, and with 125 for any failure of its own.
 
 Examples:
   cgpin run --exclusive-cpus 4 --memory 1Gi --hugepages 2Mi=64Mi -- ./server
@@ -40,6 +41,17 @@ pub struct Args {
     resources: ResourceFlags,
     #[command(flatten)]
     workload: WorkloadFlags,
+}
+
+fn environment(grant: &Grant) -> Result<BTreeMap<String, String>> {
+    let member = grant.members.first().ok_or_else(|| Error::internal("the grant has no member"))?;
+    let mut variables = devices::prepare_environment(grant, member)?;
+    variables.extend([
+        ("CGPIN_CPUS".into(), member.values.cpus.to_string()),
+        ("CGPIN_MEMS".into(), member.values.mems.to_string()),
+        ("CGPIN_NAME".into(), grant.name.to_string()),
+    ]);
+    Ok(variables)
 }
 
 impl Args {
@@ -68,16 +80,19 @@ impl Args {
                 return Err(error);
             }
         };
-        let values = grant.members.first().map(|member| member.values.clone()).unwrap_or_default();
-        let status = child.run(&[
-            ("CGPIN_CPUS", values.cpus.to_string()),
-            ("CGPIN_MEMS", values.mems.to_string()),
-            ("CGPIN_NAME", grant.name.to_string()),
-        ]);
+        let status = match environment(&grant) {
+            Ok(variables) => {
+                child.run(&variables).map_err(|cause| Error::io("cannot wait for the command", cause))
+            }
+            Err(error) => {
+                child.abandon();
+                Err(error)
+            }
+        };
         if let Err(error) = self.release(global, &grant.name, grant.id) {
             output::report(&error, global.json);
         }
-        status.map_err(|cause| Error::io("cannot wait for the command", cause))
+        status
     }
 
     fn fork(&self, global: &Global) -> Result<HeldChild> {

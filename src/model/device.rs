@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::limits::{MAX_DEVICES, MAX_SOCKET_PATH_BYTES, MAX_WAIT_MS};
 use super::resources::check_range;
-use super::{Error, Name, NodeSet, Quoted, Result, check_text, is_default, word_enum};
+use super::{Error, Name, NodeSet, Printable, Quoted, Result, check_text, is_default, word_enum};
 
 word_enum! {
     /// Only a healthy device is granted.
@@ -259,7 +259,6 @@ impl DeviceGrant {
 /// Reads like `example.com/gpu g0 is unhealthy: too hot`.
 impl std::fmt::Display for DeviceGrant {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        use super::Printable;
         write!(f, "{} {} is {}", Printable(&self.resource), Printable(&self.id), self.health)?;
         self.message.iter().try_for_each(|message| write!(f, ": {}", Printable(message)))
     }
@@ -281,6 +280,12 @@ pub struct MachineDevice {
     pub held_by: Option<Name>,
 }
 
+impl From<DeviceGrant> for MachineDevice {
+    fn from(DeviceGrant { resource, id, nodes, health, message, .. }: DeviceGrant) -> MachineDevice {
+        MachineDevice { resource, id, nodes, health, message, held_by: None }
+    }
+}
+
 /// Every device that is in `inventory` or is held, by resource and id.
 pub fn machine_devices<'a>(
     inventory: &Inventory,
@@ -296,11 +301,7 @@ pub fn machine_devices<'a>(
         }
     }
     for (holder, device) in held {
-        let unlisted = || {
-            let DeviceGrant { resource, id, nodes, health, message, .. } =
-                DeviceGrant::new(device, inventory);
-            MachineDevice { resource, id, nodes, health, message, held_by: None }
-        };
+        let unlisted = || DeviceGrant::new(device, inventory).into();
         let key = (device.resource.clone(), device.id.clone());
         all.entry(key).or_insert_with(unlisted).held_by = Some(holder.clone());
     }

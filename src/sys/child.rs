@@ -1,6 +1,7 @@
 //! A command that is forked now and runs later, and a parent that stands in for it.
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
 use std::mem::MaybeUninit;
@@ -80,7 +81,7 @@ impl HeldChild {
 
     /// Lets the command run with more variables in its environment, and stands in for it until it ends.
     /// Signals stay blocked afterwards, so that none cuts the clean-up short.
-    pub fn run(mut self, variables: &[(&str, String)]) -> io::Result<ExitStatus> {
+    pub fn run(mut self, variables: &BTreeMap<String, String>) -> io::Result<ExitStatus> {
         let mut relayed = SigSet::all();
         relayed.remove(Signal::SIGPIPE);
         let blocked = relayed.thread_block();
@@ -91,9 +92,9 @@ impl HeldChild {
                 return Err(errno.into());
             }
         };
-        let lines: String = variables.iter().map(|(name, value)| format!("{name}={value}\n")).collect();
+        let entries: Vec<_> = variables.iter().map(|(name, value)| format!("{name}={value}")).collect();
         // This fails only if a signal has ended the child, which the wait reports.
-        let _ = self.gate.write_all(format!("{lines}\0").as_bytes());
+        let _ = self.gate.write_all(format!("{}\0\0", entries.join("\0")).as_bytes());
         drop(self.gate);
         Ok(relay(self.pid, &signals)?)
     }
@@ -102,7 +103,7 @@ impl HeldChild {
 /// The child's life. It returns `None` if the parent gave up, and else why the command cannot run.
 fn execute(mut command: Command, gate: File, sigchld_was_ignored: bool) -> Option<io::Error> {
     let message = String::from_utf8(read_limited(gate, MAX_KERNEL_FILE_BYTES).ok()?).ok()?;
-    command.envs(message.strip_suffix('\0')?.lines().filter_map(|line| line.split_once('=')));
+    command.envs(message.strip_suffix("\0\0")?.split('\0').filter_map(|entry| entry.split_once('=')));
     let restore = move || {
         set_ignored(libc::SIGCHLD, sigchld_was_ignored);
         set_ignored(libc::SIGPIPE, SIGPIPE_WAS_IGNORED.load(Ordering::Relaxed));

@@ -4,6 +4,7 @@
 mod support;
 
 mod calls;
+mod devices;
 mod files;
 mod signals;
 mod stand_in;

@@ -29,7 +29,7 @@ pub fn grant(name: &str) -> Value {
         "name": name, "id": ID, "owner": 0, "enforcement": "own", "sharedOnly": false, "autoRelease": false,
         "exclusiveCpus": "2-3", "labels": {"team": name},
         "members": [{"name": "main", "role": "app", "resources": {}, "exclusiveCpus": "2-3", "pinnedMems": "1",
-                     "values": {"cpus": "2-3", "mems": "1"}, "started": false}],
+                     "values": {"cpus": "2-3", "mems": "1"}, "devices": [], "started": false}],
     })
 }
 

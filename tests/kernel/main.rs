@@ -7,6 +7,7 @@ mod calls;
 mod confinement;
 mod crashes;
 mod daemon;
+mod devices;
 mod discovery;
 mod endings;
 mod enforcement;

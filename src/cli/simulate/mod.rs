@@ -60,7 +60,8 @@ impl Args {
         if workloads.len().saturating_mul(self.count.into()) > MAX_WORKLOADS {
             return Err(Error::invalid(format!("a machine takes {MAX_WORKLOADS} workloads; lower --count")));
         }
-        let mut simulation = Simulation::new(&self.machine.read()?, &config)?;
+        let (machine, devices) = self.machine.read_with_devices()?;
+        let mut simulation = Simulation::new(&machine, devices, &config)?;
         let mut outcomes = Vec::new();
         for round in 1..=self.count {
             for mut spec in workloads.iter().cloned() {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::simulation::{Outcome, Simulation};
 use crate::cli::flags::WorkloadFlags;
 use crate::cli::import::{self, Manifest, Reservations, Scalar};
-use crate::cli::topology::tidy_machine;
+use crate::cli::topology::{DeviceSource, tidy_machine};
 use crate::cli::{Global, output};
 use crate::model::{Error, Machine, Name, Printable, Quoted, Result};
 
@@ -128,7 +128,7 @@ fn play(
         }
         None => global.read_config()?,
     };
-    let mut simulation = Simulation::new(machine, &config)?;
+    let mut simulation = Simulation::new(machine, DeviceSource::default(), &config)?;
     let take = |step: &Step| match step {
         Step::Release(name) => simulation.release(name),
         Step::Admit(manifest) => match flags.over(manifest, &config.pods) {

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::cli::table::Table;
+use crate::cli::table::{Table, joined};
+use crate::cli::topology::DeviceSource;
 use crate::model::{
-    Config, CpuSet, Error, Id, Ledger, Machine, Member, Name, Printable, Result, Supply, Workload,
+    Config, CpuSet, Error, Id, Ledger, Machine, Member, Name, Placement, Printable, Result, Supply, Workload,
     WorkloadSpec,
 };
 use crate::placement::{Placer, start_member};
@@ -16,6 +17,8 @@ use crate::placement::{Placer, start_member};
 pub struct Simulation {
     placer: Placer,
     ledger: Ledger,
+    supply: Supply,
+    devices: DeviceSource,
 }
 
 /// What came of one step.
@@ -37,8 +40,9 @@ pub enum Outcome {
 }
 
 impl Simulation {
-    pub fn new(machine: &Machine, config: &Config) -> Result<Simulation> {
-        Ok(Simulation { placer: Placer::new(machine, config)?, ledger: Ledger::default() })
+    pub fn new(machine: &Machine, devices: DeviceSource, config: &Config) -> Result<Simulation> {
+        let supply = Supply { devices: devices.inventory(config), ..Supply::default() };
+        Ok(Simulation { placer: Placer::new(machine, config)?, ledger: Ledger::default(), supply, devices })
     }
 
     /// Admits a workload and starts every member.
@@ -55,11 +59,16 @@ impl Simulation {
         }
     }
 
-    fn place(&self, spec: &WorkloadSpec) -> Result<Workload> {
+    fn place(&mut self, spec: &WorkloadSpec) -> Result<Workload> {
         if self.ledger.get(&spec.name).is_some() {
             return Err(Error::conflict(format!("{} is admitted already; use another name", spec.name)));
         }
-        self.placer.admit(&self.ledger, &Supply::default(), Workload::new(spec, Id::default(), 0)?)
+        let workload = Workload::new(spec, Id::default(), 0)?;
+        let asked = spec.members.iter().map(|member| &member.resources).chain([&spec.reserve]);
+        for name in asked.flat_map(|resources| &resources.near) {
+            self.supply.near.insert(name.clone(), self.devices.nodes_near(name)?);
+        }
+        self.placer.admit(&self.ledger, &self.supply, workload)
     }
 
     pub fn release(&mut self, name: &Name) -> Outcome {
@@ -73,7 +82,9 @@ impl Simulation {
 
     /// A table of the steps, the reasons of the refusals, and the shared pool at the end.
     pub fn describe(&self, outcomes: &[Outcome]) -> String {
-        let mut table = Table::new(&["WORKLOAD", "RESULT", "MEMBER", "EXCLUSIVE-CPUS", "PINNED-NODES"]);
+        let columns = ["WORKLOAD", "RESULT", "MEMBER", "EXCLUSIVE-CPUS", "PINNED-NODES"];
+        let last = (!self.supply.devices.is_empty()).then_some("DEVICES");
+        let mut table = Table::new(&[&columns, last.as_slice()].concat());
         let mut reasons = String::new();
         let mut last_reason = None;
         for outcome in outcomes {
@@ -81,7 +92,8 @@ impl Simulation {
                 Outcome::Admitted { name, members, .. } => {
                     for Member { name: member, placement, .. } in members {
                         let (cpus, mems) = (placement.cpus.to_string(), placement.mems.to_string());
-                        table.push([name.as_str(), "fits", member.as_str(), &cpus, &mems]);
+                        let ids = joined(placement.claimed().iter().map(|held| &held.id), ",");
+                        table.push([name.as_str(), "fits", member.as_str(), &cpus, &mems, &ids]);
                     }
                     if members.is_empty() {
                         table.push([name.as_str(), "fits"]);
@@ -109,12 +121,22 @@ impl Outcome {
     }
 }
 
+fn placed(placement: &Placement) -> Value {
+    let mut shown = json!({"exclusiveCpus": placement.cpus, "mems": placement.mems});
+    let mut devices = BTreeMap::<_, Vec<_>>::new();
+    placement.claimed().iter().for_each(|held| devices.entry(&held.resource).or_default().push(&held.id));
+    if !devices.is_empty() {
+        shown["devices"] = json!(devices);
+    }
+    shown
+}
+
 impl Serialize for Outcome {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match self {
             Outcome::Admitted { name, members, shared } => {
-                let placed = |member: &Member| json!({"exclusiveCpus": member.placement.cpus, "mems": member.placement.mems});
-                let containers: BTreeMap<_, _> = members.iter().map(|member| (&member.name, placed(member))).collect();
+                let containers: BTreeMap<_, _> =
+                    members.iter().map(|member| (&member.name, placed(&member.placement))).collect();
                 json!({"name": name, "containers": containers, "sharedCpus": shared})
             }
             Outcome::Refused { name, error } => {

@@ -11,12 +11,14 @@ use std::time::Duration;
 use serde::Serialize;
 
 use self::picture::Occupancy;
-pub use self::source::{MachineFlags, tidy_machine};
+pub use self::source::{DeviceSource, MachineFlags, tidy_machine};
 use super::table::joined;
-use super::{Global, output};
+use super::{Global, devices, output};
 use crate::api::Bounds;
 use crate::cgroup::Hierarchies;
-use crate::model::{CgroupReport, ErrorKind, Machine, Printable, Result};
+use crate::model::{
+    CgroupReport, Error, ErrorKind, Machine, MachineDevice, Printable, Result, machine_devices,
+};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -34,17 +36,23 @@ struct Topology<'a> {
     machine: &'a Machine,
     #[serde(skip_serializing_if = "Option::is_none")]
     cgroups: Option<&'a CgroupReport>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    devices: &'a [MachineDevice],
 }
 
 impl Args {
     pub fn run(self, global: &Global) -> Result<ExitCode> {
-        let machine = self.machine.read()?;
+        let (machine, source) = self.machine.read_with_devices()?;
         let is_here = self.machine.is_this_machine();
         let cgroups = is_here.then(|| Hierarchies::discover().map(|hierarchies| hierarchies.report()));
         let report = cgroups.as_ref().and_then(|cgroups| cgroups.as_ref().ok());
-        output::show(global, &Topology { machine: &machine, cgroups: report }, || {
-            let occupancy = is_here.then(|| occupancy(global));
-            let known = occupancy.as_ref().and_then(|occupancy| occupancy.as_ref().ok()?.as_ref());
+        let occupancy = if is_here { occupancy(global) } else { Ok(None) };
+        let known = occupancy.as_ref().ok().and_then(Option::as_ref);
+        let listed = match known {
+            Some(known) => known.report.devices.clone(),
+            None => configured_devices(global, &source),
+        };
+        output::show(global, &Topology { machine: &machine, cgroups: report, devices: &listed }, || {
             let mut text = picture::draw(&machine, known, wants_colour());
             match &cgroups {
                 Some(Ok(CgroupReport { mode, controllers })) => {
@@ -53,12 +61,24 @@ impl Args {
                 Some(Err(error)) => text += &format!("Cgroups: {}\n", Printable(error.message())),
                 None => {}
             }
-            if let Some(Err(error)) = occupancy {
-                output::remark(error.context("the owners are not shown"));
+            if let Err(error) = &occupancy {
+                output::remark(error.clone().context("the owners are not shown"));
             }
-            text
+            text + &devices::describe_all(&listed)
         })
     }
+}
+
+fn configured_devices(global: &Global, source: &DeviceSource) -> Vec<MachineDevice> {
+    let config = global.read_config().unwrap_or_else(|error| {
+        output::remark(error.context("the configured devices are not shown"));
+        Default::default()
+    });
+    let inventory = source.inventory(&config);
+    for (resource, fault) in inventory.iter().filter_map(|(name, pool)| Some((name, pool.fault.as_ref()?))) {
+        output::remark(Error::kernel(fault).context(format_args!("{resource} is not shown in full")));
+    }
+    machine_devices(&inventory, [])
 }
 
 /// `None` where cgpin has never run. Opening the engine there would make a state file and cgroups.

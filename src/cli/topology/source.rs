@@ -1,10 +1,15 @@
 //! Which machine a command is about: this one, a captured sysfs, or a machine file.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Deserialize;
 
 use crate::cli::import;
 use crate::host::Host;
-use crate::model::{Config, Error, Machine, Result};
+use crate::model::{
+    Config, Device, Error, Exposure, Inventory, Machine, MachineDevice, NodeSet, Quoted, Result,
+};
 use crate::placement::Placer;
 
 #[derive(clap::Args)]
@@ -23,14 +28,55 @@ impl MachineFlags {
     }
 
     pub fn read(&self) -> Result<Machine> {
+        self.read_with_devices().map(|(machine, _)| machine)
+    }
+
+    pub fn read_with_devices(&self) -> Result<(Machine, DeviceSource)> {
         if let Some(file) = &self.machine {
-            let machine = import::typed(&import::read_document(file)?);
-            return machine.and_then(tidy_machine).map_err(|error| error.context(file.display()));
+            let document = import::read_document(file)?;
+            let read = || Ok((tidy_machine(import::typed(&document)?)?, import::typed(&document)?));
+            return read().map_err(|error: Error| error.context(file.display()));
         }
-        match &self.sysroot {
-            Some(root) => Host::new(root).discover().map_err(|error| Error::invalid(error.message())),
-            None => Host::new(Path::new("/")).discover(),
+        let host = Host::new(self.sysroot.as_deref().unwrap_or(Path::new("/")));
+        let machine = match &self.sysroot {
+            Some(_) => host.discover().map_err(|error| Error::invalid(error.message()))?,
+            None => host.discover()?,
+        };
+        Ok((machine, DeviceSource { devices: Vec::new(), host: Some(host) }))
+    }
+}
+
+/// What is known of a machine's devices without its daemon: its sysfs, or the list in its file.
+#[derive(Default, Deserialize)]
+pub struct DeviceSource {
+    #[serde(default)]
+    devices: Vec<MachineDevice>,
+    #[serde(skip)]
+    host: Option<Host>,
+}
+
+impl DeviceSource {
+    /// The configured pools replace the file's, as far as they need no sysfs.
+    pub fn inventory(&self, config: &Config) -> Inventory {
+        let mut inventory = Inventory::new();
+        for MachineDevice { resource, id, nodes, health, message, .. } in self.devices.iter().cloned() {
+            let device = Device { health, message, ..Device::healthy(nodes, Exposure::default()) };
+            Arc::make_mut(inventory.entry(resource).or_default()).devices.insert(id, device);
         }
+        let mut tables = config.devices.clone();
+        tables.retain(|table| self.host.is_some() || !table.selects_pci());
+        inventory.extend(self.host.as_ref().unwrap_or(&Host::new(Path::new("/"))).device_pools(&tables));
+        inventory
+    }
+
+    pub fn nodes_near(&self, name: &str) -> Result<NodeSet> {
+        if let Some(host) = &self.host {
+            return host.nodes_near(name);
+        }
+        let listed = self.devices.iter().find(|device| *device.id == *name);
+        listed.map(|device| device.nodes.clone()).ok_or_else(|| {
+            Error::invalid(format!("near: the machine file lists no device {}; use --sysroot", Quoted(name)))
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! A ledger and a placer driven as the engine drives them, and the machines of the tests.
 
 mod cpus;
+mod devices;
 mod hardware;
 mod members;
 mod memory;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 
+use super::devices::{all_healthy, check_devices, claim_at_random, stock_at_random};
 use super::*;
 use crate::model::{Alignment, CoreKind, MemoryKind, NodeSet, shared_confinements};
 
@@ -91,14 +92,16 @@ fn random_resources(rng: &mut Rng, machine: &Machine) -> Value {
 
 fn random_member(rng: &mut Rng, machine: &Machine) -> Value {
     let role = pick(rng, &["app", "app", "sidecar", "init"]);
-    member(&format!("m{}", rng.u32(..)), role, random_resources(rng, machine))
+    let resources = random_resources(rng, machine);
+    member(&format!("m{}", rng.u32(..)), role, claim_at_random(rng, resources))
 }
 
 fn random_spec(rng: &mut Rng, machine: &Machine) -> Value {
     let members: Vec<_> = (0..pick(rng, &[0, 1, 1, 1, 2, 3])).map(|_| random_member(rng, machine)).collect();
     let mut spec = json!({"policy": random_policy(rng), "members": members});
     if rarely(rng) {
-        spec["reserve"] = random_resources(rng, machine);
+        let resources = random_resources(rng, machine);
+        spec["reserve"] = claim_at_random(rng, resources);
     }
     if rarely(rng) {
         spec["limits"] = json!({"hugepages": {"2Mi": 80 * MI}});
@@ -187,6 +190,7 @@ fn check(rig: &Rig, machine: &Machine, is_pristine: bool) {
         held |= &workload.held_cpus();
         check_members(rig, machine, workload, is_pristine);
     }
+    check_devices(rig, machine, is_pristine);
     assert!(held == rig.ledger.books().exclusive && held.is_subset(&machine.online_cpus()));
     if is_pristine {
         let shared = &rig.placer.pools().shareable - &held;
@@ -219,6 +223,7 @@ fn run(seed: u64, outcomes: &mut BTreeMap<&'static str, u32>) {
     let strict = rarely(rng) && (full.online_cpus() - &full.boot_isolated_cpus).len() > 1;
     let options = if strict { "['strict-cpu-reservation']" } else { "[]" };
     let mut rig = Rig::new(&full, &format!("cpu.alpha-options = true\npolicy.cpu-options = {options}"));
+    stock_at_random(&mut rig, rng, &full);
     let (mut machine, mut is_pristine) = (full.clone(), true);
     for step in 0..50 {
         let name = format!("w{}", rng.u8(0..8));
@@ -241,6 +246,8 @@ fn run(seed: u64, outcomes: &mut BTreeMap<&'static str, u32>) {
                 let result = rig.admit_spec(&name, spec.clone());
                 if let Err(refusal) = result.as_ref().map_err(Error::kind) {
                     let ledger = std::mem::take(&mut rig.ledger);
+                    let supply = rig.supply.clone();
+                    rig.supply = all_healthy(&supply);
                     let alone = rig.admit_spec(&name, spec);
                     let is_cut_short =
                         result.as_ref().is_err_and(|error| error.message().contains("cut short"));
@@ -248,7 +255,7 @@ fn run(seed: u64, outcomes: &mut BTreeMap<&'static str, u32>) {
                         is_cut_short || alone.is_ok() == (refusal == ErrorKind::Deferred),
                         "{result:?} {alone:?}"
                     );
-                    rig.ledger = ledger;
+                    (rig.ledger, rig.supply) = (ledger, supply);
                 }
                 result
             }

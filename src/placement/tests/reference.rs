@@ -11,10 +11,7 @@ use crate::placement::search::{Family, Need, Search};
 
 fn hints(source: &Source, nodes: usize) -> Vec<Mask> {
     let Family { nodes: open, required, needs } = &source.open;
-    let supplies = |mask: Mask, need: &Need| {
-        (0..nodes).filter(|node| mask >> node & 1 == 1).map(|node| need.supply[node]).sum::<u64>()
-            >= need.amount
-    };
+    let supplies = |mask: Mask, need: &Need| need.supplied(mask) >= need.amount;
     let is_open =
         |mask: Mask| mask & !open == 0 && required & !mask == 0 && needs.iter().all(|n| supplies(mask, n));
     (1..1 << nodes).filter(|mask| source.groups.contains(mask) || is_open(*mask)).collect()
@@ -86,6 +83,23 @@ fn random_source(rng: &mut Rng, nodes: usize, is_memory: bool) -> Source {
     source
 }
 
+/// Devices on one node or several, some of which an init has left behind.
+fn random_devices(rng: &mut Rng, nodes: usize) -> Source {
+    let home = |rng: &mut Rng| mask::union((0..rng.usize(1..4)).map(|_| mask::bit(rng.usize(..nodes))));
+    let homes: Vec<_> = (0..rng.usize(1..9)).map(|_| home(rng)).collect();
+    let reusable = &homes[..rng.usize(0..3).min(homes.len())];
+    let mut source = Source { lists: 1, ..Source::default() };
+    source.open.nodes = mask::union(homes.iter().copied());
+    for (count, homes) in [(rng.usize(1..=homes.len()), &homes[..]), (reusable.len(), reusable)] {
+        let need = Need::of_devices(count as u64, nodes, homes.iter().copied());
+        let touched = |mask: Mask| homes.iter().filter(|home| *home & mask != 0).count() as u64;
+        assert!((0..1 << nodes).all(|mask| need.supplied(mask) == touched(mask)));
+        source.open.needs.push(need);
+    }
+    source.preferred_width = hints(&source, nodes).into_iter().map(width).min().unwrap();
+    source
+}
+
 #[test]
 fn the_search_finds_what_trying_every_combination_finds() {
     let mut rng = Rng::with_seed(3);
@@ -95,10 +109,11 @@ fn the_search_finds_what_trying_every_combination_finds() {
         let mut machine = regular(nodes.min(2), nodes, 1, 1);
         machine.nodes.iter_mut().flat_map(|node| &mut node.distances).for_each(|to| *to += rng.u32(0..3));
         let nodes = nodes as usize;
-        // CPUs, perhaps a device, and memory.
+        // CPUs of two sorts, memory and devices.
         let kinds = [false, false, true].into_iter().filter(|_| rng.u8(0..3) > 0).collect::<Vec<_>>();
         let mut sources: Vec<_> =
             kinds.iter().map(|is_memory| random_source(&mut rng, nodes, *is_memory)).collect();
+        sources.extend(rng.bool().then(|| random_devices(&mut rng, nodes)));
         sources.retain(|source| !source.is_empty());
         if sources.is_empty() {
             continue;

@@ -1,0 +1,89 @@
+//! Devices in tables and in a command's environment.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::table::{Table, joined};
+use crate::api::{Bounds, prepare};
+use crate::model::{DeviceGrant, DeviceHealth, Grant, MachineDevice, MemberGrant, Result};
+
+/// A plugin may reset a device before it is used.
+const PREPARE_TIME: Duration = Duration::from_secs(60);
+
+/// Variables with several values each, which are shown once and with commas between them.
+#[derive(Default)]
+struct Lists<'a>(BTreeMap<String, Vec<&'a str>>);
+
+impl<'a> Lists<'a> {
+    fn add(&mut self, name: String, value: &'a str) {
+        let values = self.0.entry(name).or_default();
+        if !values.contains(&value) {
+            values.push(value);
+        }
+    }
+
+    fn variables(self) -> BTreeMap<String, String> {
+        self.0.into_iter().map(|(name, values)| (name, values.join(","))).collect()
+    }
+}
+
+/// `CGPIN_DEVICES` with all ids, and one such as `CGPIN_DEVICES_EXAMPLE_COM_GPU` for each resource.
+pub fn id_variables<'a>(devices: impl Iterator<Item = &'a DeviceGrant>) -> BTreeMap<String, String> {
+    let mut lists = Lists([("CGPIN_DEVICES".to_owned(), Vec::new())].into());
+    for device in devices {
+        let plain = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_uppercase() } else { '_' };
+        let suffix: String = device.resource.chars().map(plain).collect();
+        lists.add("CGPIN_DEVICES".to_owned(), &device.id);
+        lists.add(format!("CGPIN_DEVICES_{suffix}"), &device.id);
+    }
+    lists.variables()
+}
+
+/// Has the providers prepare a member's devices, and gives the variables for its command.
+pub fn prepare_environment(grant: &Grant, member: &MemberGrant) -> Result<BTreeMap<String, String>> {
+    let mut lists = Lists::default();
+    for (name, value) in member.devices.iter().flat_map(|device| &device.expose.env) {
+        lists.add(name.clone(), value);
+    }
+    let mut variables = lists.variables();
+    let sockets: BTreeSet<_> = member.devices.iter().filter_map(|device| device.prepare.as_ref()).collect();
+    for socket in sockets {
+        variables.extend(prepare(socket, grant, &member.name, Bounds::within(PREPARE_TIME))?.env);
+    }
+    variables.extend(id_variables(member.devices.iter()));
+    Ok(variables)
+}
+
+/// `g0,g1(unhealthy)`
+pub fn cell(member: &MemberGrant) -> String {
+    let show = |device: &DeviceGrant| match device.health {
+        DeviceHealth::Healthy => device.id.to_string(),
+        health => format!("{}({health})", device.id),
+    };
+    joined(member.devices.iter().map(show), ",")
+}
+
+/// After an empty line. Nothing if the grant has no devices.
+pub fn describe_held(grant: &Grant) -> String {
+    let mut table = Table::new(&["MEMBER", "RESOURCE", "DEVICE", "NODES", "HEALTH", "MESSAGE"]);
+    for member in &grant.members {
+        for DeviceGrant { resource, id, nodes, health, message, .. } in &member.devices {
+            table.row(&[&member.name, resource, id, nodes, health, &message.as_deref().unwrap_or_default()]);
+        }
+    }
+    if grant.members.iter().all(|member| member.devices.is_empty()) {
+        String::new()
+    } else {
+        format!("\n{table}")
+    }
+}
+
+/// After an empty line. Nothing if the machine has no devices.
+pub fn describe_all(devices: &[MachineDevice]) -> String {
+    let mut table = Table::new(&["RESOURCE", "DEVICE", "NODES", "HEALTH", "HELD-BY", "MESSAGE"]);
+    for MachineDevice { resource, id, nodes, health, message, held_by } in devices {
+        let holder = held_by.as_ref().map(|name| name.as_str()).unwrap_or_default();
+        table.row(&[resource, id, nodes, health, &holder, &message.as_deref().unwrap_or_default()]);
+    }
+    if devices.is_empty() { String::new() } else { format!("\n{table}") }
+}
