@@ -38,7 +38,10 @@ pub fn apply(
     });
     let Err(cause) = outcome.and_then(|()| finish()) else { return Ok(()) };
     let mut first_error = None;
-    for step in steps.iter().take(taken).rev() {
+    let mut to_undo: Vec<_> = steps.iter().take(taken).rev().collect();
+    // Properties follow the files on the way back too. With them, systemd may take a controller away.
+    to_undo.sort_by_key(|step| matches!(step.action, Action::SetProperties(..)));
+    for step in to_undo {
         let outcomes = match joiner(step, held).filter(|process| !process.is_running()) {
             Some(ended) => vec![writer.evict(step.mount, &step.path, ended.pid())],
             None => step

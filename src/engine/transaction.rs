@@ -23,6 +23,10 @@ impl Session<'_> {
         self.clear_trespassers(revision)?;
         let mut impact = revision.impact(&self.engine.shared.world());
         let mut outcome = self.attempt(revision, &mut impact);
+        if outcome.is_err() && self.revive_tree() {
+            impact = revision.impact(&self.engine.shared.world());
+            outcome = self.attempt(revision, &mut impact);
+        }
         let may_be_drift = |cause: &Error| matches!(cause.kind(), ErrorKind::Kernel | ErrorKind::NotFound);
         if matches!(&outcome, Err(Failure { cause, undo: None }) if may_be_drift(cause)) {
             // The plan took the books at their word. If the kernel had drifted, that may be the cause.

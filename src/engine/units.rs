@@ -1,10 +1,11 @@
 //! Members whose cgroup is a systemd unit's.
 
 use super::Session;
-use super::drift::{Snapshot, describe_stray};
+use super::drift::{Scope, Snapshot, describe_stray};
 use super::repair::Mending;
 use super::revision::Revision;
-use crate::cgroup::{Change, Version, systemd, tree};
+use crate::cgroup::systemd::{self, Systemd};
+use crate::cgroup::{Change, Version, tree};
 use crate::model::{Binding, CgroupPath, Enforcement, Error, Result, Workload, check_text};
 use crate::sys::random;
 
@@ -35,6 +36,20 @@ impl Session<'_> {
         binding.unit_originals =
             known.map_or_else(|| systemd.originals(&unit, self.hierarchies().version()), Ok)?;
         Ok(Binding { unit: Some(unit), ..binding })
+    }
+
+    /// A tree unit that has lost its own process ends with the last task in it, and systemd then removes
+    /// the tree, even under a transaction. True if that has happened, and the books hold again.
+    pub(super) fn revive_tree(&mut self) -> bool {
+        let (hierarchies, tree) = (self.hierarchies(), &self.context().layout.tree);
+        let has_ended =
+            |systemd: &Systemd| systemd.tree() == *tree && systemd.keeps_tree(hierarchies) == Ok(false);
+        let is_in_use = self.engine.shared.world().ledger.own_count() > 0;
+        is_in_use
+            && hierarchies.systemd().is_some_and(has_ended)
+            && self.make_tree().is_ok()
+            && self.mend(&Scope::Everything).failures.is_empty()
+            && self.engine.journal.conclude(Vec::new()).is_ok()
     }
 
     /// On v1, brings the processes that systemd has started in units into their cgroups.

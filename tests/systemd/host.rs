@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::support::guest::{self, Guest};
 use crate::support::rig::{CGPIN, CGPIND};
-use crate::support::{MIB, view, wait_until, write};
+use crate::support::{MIB, read, view, wait_until, write};
 
 pub const TREE_UNIT: &str = "cgpin-tree.service";
 pub const SOCKET: &str = "/run/cgpin/api/socket";
@@ -20,6 +20,7 @@ pub const LIMITS: &str = "--cpu-quota 12345 --memory 64Mi --hugepages 2Mi=4Mi";
 /// Runs a command line whose words have no spaces.
 #[track_caller]
 pub fn attempt(line: &str) -> Output {
+    eprintln!("{:5} s: {line}", read("/proc/uptime").split('.').next().unwrap());
     let words: Vec<_> = line.split_whitespace().collect();
     let output = Command::new(words[0]).args(&words[1..]).stdin(Stdio::null()).output();
     output.unwrap_or_else(|error| panic!("cannot run {line}: {error}"))
@@ -101,7 +102,7 @@ impl Drop for Host {
             eprintln!("{}", String::from_utf8_lossy(&attempt("journalctl --output cat --lines 25").stdout));
         }
         attempt("systemctl stop test-db* test-web* test-cgpind* cgpind.*");
-        if attempt(&format!("systemctl kill --signal KILL {TREE_UNIT}")).status.success() {
+        if attempt(&format!("systemctl kill {TREE_UNIT}")).status.success() {
             wait_until("the tree's unit ends", || show(TREE_UNIT, "ActiveState") != "ActiveState=active");
         }
         // On v1, a ledger would be rebuilt from these.

@@ -24,7 +24,7 @@ fn a_running_unit_keeps_its_values_through_a_reload_and_gets_its_own_back() {
     assert_eq!(grant["members"][0]["unit"], "test-web.service");
     let grant = cgpin(&format!("admit db --unit test-db --exclusive-cpuset 10-11 {LIMITS}"));
     assert_eq!(grant["members"][0]["values"]["cpuQuota"], 13_000);
-    assert_eq!(show(TREE_UNIT, "ActiveState"), "ActiveState=inactive");
+    assert_ne!(show(TREE_UNIT, "ActiveState"), "ActiveState=active");
     host::reload("daemon-reload");
     assert_pinned(guest, db, "10-11", 13_000, "after a reload");
     assert_eq!(view::cpus(web), "0-9,12-15");

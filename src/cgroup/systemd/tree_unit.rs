@@ -54,10 +54,15 @@ impl Systemd {
         self.root.child(mounts::slice_path(SLICE)).child(TREE_UNIT)
     }
 
+    /// Whether the tree's unit has a process, without which it ends.
+    pub fn keeps_tree(&self, hierarchies: &Hierarchies) -> Result<bool> {
+        Ok(tasks::occupancy(hierarchies, &self.tree_unit_cgroup())? == Occupancy::Populated)
+    }
+
     /// Starts the unit unless it runs, and readies its cgroup for children.
     pub fn delegate_tree(&self, hierarchies: &Hierarchies) -> Result<()> {
         let cgroup = self.tree_unit_cgroup();
-        if tasks::occupancy(hierarchies, &cgroup)? != Occupancy::Populated {
+        if !self.keeps_tree(hierarchies)? {
             self.start_tree_unit()?;
             if self.control_group(TREE_UNIT)?.as_ref() != Some(&cgroup) {
                 return Err(Error::unsupported(format!(
