@@ -13,6 +13,7 @@ mod admit;
 mod attach;
 mod bind;
 mod config;
+mod doctor;
 mod get;
 mod health;
 mod list;
@@ -75,6 +76,8 @@ commands! {
     Watch => watch,
     /// Check that the kernel holds what was granted
     Health => health,
+    /// Check that the host suits cgpin, and say what to do where it does not
+    Doctor => doctor,
     /// Put a changed configuration file in force
     Reload => reload,
     /// Draw the machine's CPUs, NUMA nodes and memory, and who holds them
@@ -101,7 +104,7 @@ Exit status:
 /// Gives workloads their own CPUs, NUMA-local memory, hugepages and devices
 #[derive(Parser)]
 #[command(name = "cgpin", version, after_help = AFTER_HELP, max_term_width = 100)]
-struct Cli {
+pub struct Cli {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]

@@ -4,6 +4,8 @@
 pub mod activation;
 #[cfg(feature = "cli")]
 pub mod child;
+#[cfg(feature = "cli")]
+pub mod features;
 pub mod file;
 pub mod process;
 pub mod random;

@@ -1,0 +1,120 @@
+//! What `doctor` reads from the host. It writes nothing and starts nothing.
+
+use std::collections::BTreeSet;
+use std::io::ErrorKind::NotFound;
+use std::path::Path;
+
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+use crate::cgroup::{Controllers, Hierarchies, tree};
+use crate::cli::Global;
+use crate::host::Host;
+use crate::model::limits::MAX_KERNEL_FILE_BYTES;
+use crate::model::{CgroupMode, CgroupPath, CpuSet, Error, Machine, Result};
+use crate::placement::Placer;
+use crate::sys::features::landlock_abi;
+use crate::sys::file::read_text;
+
+const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";
+
+pub struct Facts {
+    pub cgroups: Result<Cgroups>,
+    pub kernel: Kernel,
+    pub machine: Result<Machine>,
+    /// Whether the file parses and suits the machine.
+    pub configuration: Result<()>,
+    /// The names of the running processes.
+    pub processes: BTreeSet<String>,
+    /// The policies that kubelet's CPU and memory managers have recorded.
+    pub kubelet_policies: [Result<Option<String>>; 2],
+}
+
+pub struct Cgroups {
+    pub mode: CgroupMode,
+    pub controllers: Controllers,
+    pub is_read_only: bool,
+    pub tree: CgroupPath,
+    pub home: Result<Home>,
+    /// The CPUs to which the tree's ancestors confine it, if they do.
+    pub confinement: Option<CpuSet>,
+}
+
+/// What keeps systemd's hands off the tree.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Home {
+    NoSystemd,
+    OwnUnit,
+    DelegatedUnit,
+    Nothing,
+}
+
+pub struct Kernel {
+    pub release: String,
+    pub has_landlock: bool,
+    pub has_seccomp: bool,
+}
+
+impl Facts {
+    pub fn gather(global: &Global) -> Facts {
+        let (config, machine) = (global.read_config(), Host::new(Path::new("/")).discover());
+        let tree = config.as_ref().ok().and_then(|config| config.cgroup.tree.clone());
+        let configuration = config.and_then(|config| match &machine {
+            Ok(machine) => Placer::new(machine, &config).map(drop),
+            Err(_) => Ok(()),
+        });
+        let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+        let processes: BTreeSet<_> =
+            processes.filter_map(|process| Some(process.stat().ok()?.comm)).collect();
+        let status = procfs::process::Process::myself().and_then(|process| process.status());
+        let release = nix::sys::utsname::uname().map(|name| name.release().to_string_lossy().into_owned());
+        Facts {
+            cgroups: Hierarchies::discover().map(|hierarchies| Cgroups::read(&hierarchies, tree)),
+            kernel: Kernel {
+                release: release.unwrap_or_default(),
+                has_landlock: landlock_abi().is_some(),
+                has_seccomp: status.is_ok_and(|status| status.seccomp.is_some()),
+            },
+            machine,
+            configuration,
+            kubelet_policies: ["cpu_manager_state", "memory_manager_state"].map(kubelet_policy),
+            processes,
+        }
+    }
+}
+
+impl Cgroups {
+    fn read(hierarchies: &Hierarchies, configured: Option<CgroupPath>) -> Cgroups {
+        let tree = configured.unwrap_or_else(|| tree::default_path(hierarchies));
+        let home = match hierarchies.systemd() {
+            None => Ok(Home::NoSystemd),
+            Some(systemd) if systemd.tree() == tree => Ok(Home::OwnUnit),
+            Some(systemd) => {
+                systemd.is_delegated(&tree).map(|is| if is { Home::DelegatedUnit } else { Home::Nothing })
+            }
+        };
+        let report = hierarchies.report();
+        let is_read_only =
+            |point: &String| statvfs(point.as_str()).is_ok_and(|it| it.flags().contains(FsFlags::ST_RDONLY));
+        Cgroups {
+            mode: report.mode,
+            controllers: hierarchies.mounts().controllers(),
+            is_read_only: report.controllers.values().any(is_read_only),
+            confinement: tree::confinement(hierarchies, &tree).ok().and_then(|(cpus, _)| cpus),
+            tree,
+            home,
+        }
+    }
+}
+
+fn kubelet_policy(file: &str) -> Result<Option<String>> {
+    let path = Path::new(KUBELET_DIRECTORY).join(file);
+    match read_text(&path, MAX_KERNEL_FILE_BYTES) {
+        Ok(text) => {
+            let state: serde_json::Value = serde_json::from_str(&text)
+                .map_err(|cause| Error::invalid(format!("cannot parse {}: {cause}", path.display())))?;
+            Ok(state.get("policyName").and_then(|name| name.as_str()).map(str::to_owned))
+        }
+        Err(cause) if cause.kind() == NotFound => Ok(None),
+        Err(cause) => Err(Error::io(format_args!("cannot read {}", path.display()), cause)),
+    }
+}

@@ -1,0 +1,328 @@
+//! What the facts of a host mean for cgpin, and what to do about them. Pure.
+
+use serde::Serialize;
+
+use super::facts::{Cgroups, Facts, Home, Kernel};
+use crate::cgroup::Controller;
+use crate::cgroup::systemd::TREE_UNIT;
+use crate::model::{CgroupMode, Machine, Node, NodeSet, word_enum};
+
+word_enum! {
+    Level, "level" {
+        Ok = "ok",
+        /// A feature is missing that not everybody needs.
+        Note = "note",
+        /// Some requests will be refused, or somebody may work against cgpin.
+        Warning = "warning",
+        /// cgpin cannot keep its promises.
+        Problem = "problem",
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub level: Level,
+    pub message: String,
+    /// Every finding but `ok` has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remedy: Option<String>,
+}
+
+/// By the version that brought it: what cgpin does without.
+const KERNEL_FEATURES: [((u32, u32), Level, &str); 3] = [
+    ((5, 6), Level::Problem, "openat2, through which cgpin opens every cgroup"),
+    ((5, 7), Level::Warning, "hugepage reservation limits, or the marks from which a lost state is rebuilt"),
+    ((5, 14), Level::Note, "CPU burst, or cgroup.kill"),
+];
+
+/// By process name: what each does that cgpin does too, and the remedy.
+const RIVALS: [(&str, &str, &str); 6] = [
+    ("cgrulesengd", "moves processes between cgroups", "stop it, or keep its rules off cgpin's workloads"),
+    (
+        "irqbalance",
+        "moves interrupts onto isolated CPUs",
+        "stop it, or list those CPUs in IRQBALANCE_BANNED_CPULIST",
+    ),
+    ("nomad", "reserves cores without knowing of cgpin's grants", "reserve its cores in cpu.reserved"),
+    (
+        "numad",
+        "changes the CPUs and nodes of processes",
+        "stop it, or exclude cgpin's workloads with numad -x",
+    ),
+    ("slurmd", "gives CPUs to jobs without knowing of cgpin's grants", "reserve its CPUs in cpu.reserved"),
+    ("tuned", "may change the affinity of processes and interrupts", "use a profile without isolated_cores"),
+];
+
+/// The findings of one check.
+struct Check<'a> {
+    name: &'static str,
+    findings: &'a mut Vec<Finding>,
+}
+
+impl Check<'_> {
+    fn advise(&mut self, level: Level, message: impl ToString, remedy: impl ToString) {
+        let (check, message, remedy) = (self.name, message.to_string(), Some(remedy.to_string()));
+        self.findings.push(Finding { check, level, message, remedy });
+    }
+
+    fn pass(&mut self, message: impl ToString) {
+        self.findings.push(Finding {
+            check: self.name,
+            level: Level::Ok,
+            message: message.to_string(),
+            remedy: None,
+        });
+    }
+
+    fn pass_unless_advised(&mut self, message: impl ToString) {
+        if self.findings.iter().all(|finding| finding.check != self.name) {
+            self.pass(message);
+        }
+    }
+}
+
+pub fn judge(facts: &Facts) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut check = |name, run: &dyn Fn(&mut Check<'_>)| run(&mut Check { name, findings: &mut findings });
+    match &facts.cgroups {
+        Ok(cgroups) => {
+            check("mode", &|check| mode(check, cgroups));
+            check("controllers", &|check| controllers(check, cgroups));
+            check("delegation", &|check| delegation(check, cgroups));
+        }
+        Err(error) => {
+            check("mode", &|check| check.advise(Level::Problem, error, "mount cgroup2 on /sys/fs/cgroup"))
+        }
+    }
+    check("kernel", &|check| kernel(check, &facts.kernel));
+    match &facts.machine {
+        Ok(machine) => check("hugepages", &|check| hugepages(check, machine)),
+        Err(error) => check("machine", &|check| check.advise(Level::Problem, error, "mount /sys and /proc")),
+    }
+    check("configuration", &|check| match &facts.configuration {
+        Ok(()) => check.pass("it suits this machine"),
+        Err(error) => check.advise(Level::Problem, error, "correct the file, and run `cgpin config check`"),
+    });
+    check("managers", &|check| managers(check, facts));
+    findings
+}
+
+fn mode(check: &mut Check<'_>, cgroups: &Cgroups) {
+    match cgroups.mode {
+        CgroupMode::V2 => check.pass("cgroup v2"),
+        mode => check.advise(
+            Level::Note,
+            format!(
+                "cgroup {mode}: exits are polled for, and a unit's new processes are pinned after they start"
+            ),
+            "if the host's other software allows, boot with systemd.unified_cgroup_hierarchy=1",
+        ),
+    }
+}
+
+fn controllers(check: &mut Check<'_>, cgroups: &Cgroups) {
+    for controller in Controller::ALL.into_iter().filter(|controller| !cgroups.controllers.has(*controller)) {
+        let (level, loss, option) = match controller {
+            Controller::Cpuset => (Level::Problem, "exclusive CPUs and pinned memory", "CPUSETS"),
+            Controller::Cpu => (Level::Warning, "CPU quotas and weights", "CFS_BANDWIDTH"),
+            Controller::Memory => (Level::Warning, "memory limits", "MEMCG"),
+            Controller::Hugetlb => (Level::Warning, "hugepages", "CGROUP_HUGETLB"),
+        };
+        let step = match cgroups.mode {
+            CgroupMode::V2 => "unmount any v1 hierarchy that has it".to_owned(),
+            _ => format!("mount it on /sys/fs/cgroup/{controller}"),
+        };
+        check.advise(
+            level,
+            format!("there is no {controller} controller, so {loss} are refused"),
+            format!("{step}; the kernel needs CONFIG_{option}, and no cgroup_disable={controller}"),
+        );
+    }
+    check.pass_unless_advised("cpuset, cpu, memory and hugetlb");
+}
+
+fn delegation(check: &mut Check<'_>, Cgroups { tree, home, is_read_only, confinement, .. }: &Cgroups) {
+    match home {
+        _ if *is_read_only => check.advise(
+            Level::Problem,
+            "the cgroups are mounted read-only",
+            "run cgpin on the host, or give its container a writable /sys/fs/cgroup",
+        ),
+        Ok(Home::NoSystemd) => check.pass(format!("the tree is {tree}, and systemd does not run")),
+        Ok(Home::OwnUnit) => check.pass(format!("the tree is {tree}; cgpin starts {TREE_UNIT} when it needs it")),
+        Ok(Home::DelegatedUnit) => check.pass(format!("the tree {tree} lies below a delegated unit")),
+        Ok(Home::Nothing) => check.advise(
+            Level::Problem,
+            format!("the tree {tree} lies below no delegated unit, so systemd can take its controllers away"),
+            "remove cgroup.tree from the configuration, or name a cgroup below a running unit with Delegate=yes",
+        ),
+        Err(error) => check.advise(
+            Level::Warning,
+            format!("it is not known whether {tree} is delegated: {error}"),
+            "run `cgpin doctor` as root",
+        ),
+    }
+    if let Some(cpus) = confinement {
+        let message = format!("the cgroups above the tree have the CPUs {cpus}, so no others are granted");
+        check.advise(Level::Note, message, "widen their cpusets if cgpin is to grant more");
+    }
+}
+
+fn kernel(check: &mut Check<'_>, Kernel { release, has_landlock, has_seccomp }: &Kernel) {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse().ok());
+    let version = numbers.next().zip(numbers.next());
+    for ((major, minor), level, feature) in KERNEL_FEATURES {
+        if version.is_some_and(|version| version < (major, minor)) {
+            let message = format!("Linux {release} does not have {feature}");
+            check.advise(level, message, format!("upgrade to Linux {major}.{minor} or later"));
+        }
+    }
+    if !has_landlock {
+        let remedy = "use Linux 5.13 or later, with landlock in its lsm= list";
+        check.advise(Level::Note, "Landlock is off, so the daemon cannot narrow its access to files", remedy);
+    }
+    if !has_seccomp {
+        let remedy = "use a kernel with CONFIG_SECCOMP_FILTER";
+        check.advise(
+            Level::Note,
+            "there is no seccomp, so the daemon cannot narrow its system calls",
+            remedy,
+        );
+    }
+    check.pass_unless_advised(format!("Linux {release} has all that cgpin uses"));
+}
+
+fn hugepages(check: &mut Check<'_>, machine: &Machine) {
+    let usable = |node: &&Node| node.memory_bytes > 0 && machine.cpus.iter().any(|cpu| cpu.node == node.id);
+    let mut has_pool = false;
+    for size in machine.page_sizes() {
+        let pages = |node: &Node| node.hugepages.get(&size).copied().unwrap_or(0);
+        let total = machine.nodes.iter().map(pages).fold(0, u64::saturating_add);
+        let bare: NodeSet =
+            machine.nodes.iter().filter(usable).filter(|node| pages(node) == 0).map(|node| node.id).collect();
+        has_pool |= total > 0;
+        match bare.first() {
+            _ if total == 0 => {}
+            None => check.pass(format!("{total} pages of {size}, on every node")),
+            Some(node) => check.advise(
+                Level::Warning,
+                format!("there are {total} pages of {size}, but none on node {bare}, whose CPUs get no local ones"),
+                format!(
+                    "write a number to /sys/devices/system/node/node{node}/hugepages/hugepages-{}kB/nr_hugepages",
+                    size.bytes() >> 10
+                ),
+            ),
+        }
+    }
+    if !has_pool {
+        let remedy = "if workloads need them, set the sysctl vm.nr_hugepages, or boot with hugepages=N";
+        check.advise(Level::Note, "the pools are empty, so requests for hugepages are refused", remedy);
+    }
+}
+
+fn managers(check: &mut Check<'_>, facts: &Facts) {
+    for ((manager, none), policy) in
+        [("cpu", "none"), ("memory", "None")].into_iter().zip(&facts.kubelet_policies)
+    {
+        // k3s has kubelet inside it, so a recorded policy counts even if no process has that name.
+        let level = if facts.processes.contains("kubelet") { Level::Problem } else { Level::Warning };
+        match policy {
+            Ok(Some(policy)) if policy != none => check.advise(
+                level,
+                format!("kubelet's {manager} manager has the policy {policy}, and grants what cgpin grants"),
+                format!("set {manager}ManagerPolicy to {none}, delete its {manager}_manager_state, and restart kubelet"),
+            ),
+            Ok(_) => {}
+            Err(error) => check.advise(Level::Note, error, "run `cgpin doctor` as root"),
+        }
+    }
+    for (name, habit, remedy) in RIVALS.into_iter().filter(|(name, ..)| facts.processes.contains(*name)) {
+        check.advise(Level::Warning, format!("{name} runs, and {habit}"), remedy);
+    }
+    check.pass_unless_advised("no competing manager was found");
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::Error;
+
+    fn sound() -> Facts {
+        let cpu = |id| json!({"id": id, "core": id, "socket": id, "node": id, "l3": id});
+        let node = |id| json!({"id": id, "memoryBytes": 1 << 30, "hugepages": {"2Mi": 4, "1Gi": 0}});
+        let machine = json!({"cpus": [cpu(0), cpu(1)], "nodes": [node(0), node(1)]});
+        Facts {
+            cgroups: Ok(Cgroups {
+                mode: CgroupMode::V2,
+                controllers: Controller::ALL.into_iter().collect(),
+                is_read_only: false,
+                tree: "/t".parse().unwrap(),
+                home: Ok(Home::OwnUnit),
+                confinement: None,
+            }),
+            kernel: Kernel { release: "6.1.0-40-amd64".into(), has_landlock: true, has_seccomp: true },
+            machine: Ok(serde_json::from_value(machine).unwrap()),
+            configuration: Ok(()),
+            processes: ["kubelet".to_owned()].into(),
+            kubelet_policies: [Ok(Some("none".into())), Ok(Some("None".into()))],
+        }
+    }
+
+    #[test]
+    fn a_sound_host_passes_every_check() {
+        let findings = judge(&sound());
+        assert!(findings.iter().all(|finding| finding.level == Level::Ok), "{findings:?}");
+        let checks: Vec<_> = findings.iter().map(|finding| finding.check).collect();
+        assert_eq!(
+            checks,
+            ["mode", "controllers", "delegation", "kernel", "hugepages", "configuration", "managers"]
+        );
+    }
+
+    #[test]
+    fn each_fault_is_one_finding_with_its_remedy() {
+        fn cgroups(facts: &mut Facts) -> &mut Cgroups {
+            facts.cgroups.as_mut().unwrap()
+        }
+        type Fault = fn(&mut Facts);
+        let faults: [(Fault, Level, &str); 13] = [
+            (|it| it.cgroups = Err(Error::kernel("no")), Level::Problem, "mount cgroup2"),
+            (|it| cgroups(it).mode = CgroupMode::Hybrid, Level::Note, "unified_cgroup_hierarchy=1"),
+            (
+                |it| cgroups(it).controllers = Controller::ALL.into_iter().skip(1).collect(),
+                Level::Problem,
+                "CPUSETS",
+            ),
+            (|it| cgroups(it).home = Ok(Home::Nothing), Level::Problem, "Delegate=yes"),
+            (|it| cgroups(it).is_read_only = true, Level::Problem, "writable"),
+            (|it| cgroups(it).confinement = "1".parse().ok(), Level::Note, "widen"),
+            (|it| it.kernel.release = "5.10.0".into(), Level::Note, "Linux 5.14"),
+            (|it| it.kernel.has_landlock = false, Level::Note, "lsm="),
+            (
+                |it| it.machine.as_mut().unwrap().nodes[1].hugepages.clear(),
+                Level::Warning,
+                "node1/hugepages/hugepages-2048kB",
+            ),
+            (|it| it.machine.as_mut().unwrap().nodes.clear(), Level::Note, "vm.nr_hugepages"),
+            (|it| it.configuration = Err(Error::invalid("no")), Level::Problem, "config check"),
+            (
+                |it| it.kubelet_policies[0] = Ok(Some("static".into())),
+                Level::Problem,
+                "cpuManagerPolicy to none",
+            ),
+            (|it| it.processes = ["numad".to_owned()].into(), Level::Warning, "numad -x"),
+        ];
+        for (fault, level, remedy) in faults {
+            let mut facts = sound();
+            fault(&mut facts);
+            let mut findings = judge(&facts);
+            findings.retain(|finding| finding.level != Level::Ok);
+            let is_expected =
+                |only: &Finding| only.level == level && only.remedy.as_ref().unwrap().contains(remedy);
+            assert!(matches!(&findings[..], [only] if is_expected(only)), "{remedy}: {findings:?}");
+        }
+    }
+}
