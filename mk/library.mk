@@ -50,7 +50,7 @@ $(LIBRARY)/libcgpin.a: $(LIBRARY)/cgpin.o
 
 # nodelete: a thread that ends after dlclose() still runs the library's thread-local destructors.
 $(LIBRARY)/$(SONAME): $(LIBRARY)/cgpin.o
-	$(CC) -shared $(LDFLAGS) -Wl,-soname,$(SONAME),--version-script=$(EXPORTS),--gc-sections,--as-needed \
+	$(CC) -shared $(LDFLAGS) -Wl,-soname,$(SONAME),--version-script=$(EXPORTS),--gc-sections,--as-needed,--hash-style=both \
 		-Wl,-z,defs,-z,relro,-z,now,-z,noexecstack,-z,nodelete $< -lm -lpthread -ldl -o $@
 
 header:

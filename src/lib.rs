@@ -34,4 +34,11 @@ pub mod internals {
         ($($layer:ident),*) => { $(pub mod $layer { pub use crate::$layer::*; })* };
     }
     expose!(api, cgroup, engine, host, model, placement, state, sys);
+
+    /// The command lines of `cgpin` and `cgpind`, from which their manual pages are made.
+    #[cfg(all(feature = "cli", feature = "daemon"))]
+    pub fn commands() -> [clap::Command; 2] {
+        use clap::CommandFactory;
+        [crate::cli::Cli::command(), crate::daemon::Flags::command()]
+    }
 }

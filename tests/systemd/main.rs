@@ -7,5 +7,6 @@
 mod support;
 
 mod host;
+mod packages;
 mod tree;
 mod units;

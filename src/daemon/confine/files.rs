@@ -79,3 +79,23 @@ fn enforce(rules: &[(File, BitFlags<AccessFs>)]) -> Result<RulesetStatus, Rulese
     }
     Ok(ruleset.restrict_self()?.ruleset)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_packaged_unit_allows_what_the_daemon_keeps() {
+        let unit = include_str!("../../../packaging/systemd/cgpind.service.in");
+        let listed = |key: &str| -> Vec<_> {
+            let values = unit.lines().filter_map(|line| line.strip_prefix(key));
+            values.flat_map(str::split_whitespace).map(|word| word.trim_start_matches('-')).collect()
+        };
+        let written = FIXED_RULES.iter().filter(|(_, access)| access.contains(AccessFs::WriteFile));
+        assert_eq!(listed("ReadWritePaths="), written.map(|(path, _)| *path).collect::<Vec<_>>());
+        assert_eq!(
+            listed("CapabilityBoundingSet="),
+            super::super::KEPT_CAPABILITIES.map(|kept| kept.to_string())
+        );
+    }
+}

@@ -1,0 +1,201 @@
+//! The life of the packages that `make packages-for-tests` builds, from installation to removal.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::host::{self, LIMITS, SOCKET, STATE_DIR, assert_pinned, attempt, main_pid, run, show};
+use crate::support::process::Process;
+use crate::support::rig::CGPIN;
+use crate::support::{read, skip, view, wait_until, write};
+
+const CONFIG: &str = "/etc/cgpin/cgpin.toml";
+const EDITED: &str = "cpu.reserved = \"0-1\"";
+/// The triggers only index manual pages and libraries, which takes minutes under emulation.
+const DPKG: &str = "dpkg --no-triggers";
+const PODMAN: &str =
+    "podman --root /run/test-podman --storage-driver vfs --events-backend none --cgroup-manager systemd";
+
+/// The packages in a directory, with spaces between them.
+fn packages(directory: &str, extension: &str) -> Option<String> {
+    let directory = Path::new(CGPIN).ancestors().nth(2)?.join("packaging/test").join(directory);
+    let files = fs::read_dir(directory).into_iter().flatten().map(|entry| entry.unwrap().path());
+    let files: Vec<_> =
+        files.map(|path| path.display().to_string()).filter(|path| path.ends_with(extension)).collect();
+    if files.is_empty() {
+        skip("needs the packages: run make packages-for-tests");
+    }
+    Some(files.join(" ")).filter(|files| !files.is_empty())
+}
+
+#[track_caller]
+fn installed(arguments: &str) -> Value {
+    serde_json::from_str(&run(&format!("/usr/bin/cgpin --json {arguments}"))).unwrap()
+}
+
+/// Starts a container, and gives its process.
+fn start_container(runtime: &str, cpus: &str) -> u32 {
+    let root = Path::new("/run/test-rootfs");
+    if fs::create_dir(root).is_ok() {
+        fs::copy("/bin/busybox", root.join("busybox")).unwrap();
+        symlink("busybox", root.join("sleep")).unwrap();
+    }
+    let settings = [&format!("exclusive-cpuset={cpus}"), "cpus=0.13", "memory=64Mi", "hugepages=2Mi=4Mi"];
+    let annotations = settings.map(|setting| format!("--annotation io.cgpin.{setting}")).join(" ");
+    // The guest's limits are lower than those that Podman asks for by default.
+    run(&format!(
+        "{PODMAN} --runtime {runtime} run --detach --network none --ulimit host --security-opt seccomp=unconfined \
+         --pidfile /run/test-container.pid {annotations} --rootfs {} /sleep 3600",
+        root.display()
+    ));
+    read("/run/test-container.pid").parse().unwrap()
+}
+
+#[track_caller]
+fn assert_nothing_is_left(files: &str) {
+    let is_ours = |path: &&str| path.contains("cgpin");
+    let left: Vec<_> = files
+        .lines()
+        .filter(is_ours)
+        .map(PathBuf::from)
+        .filter(|path| path.symlink_metadata().is_ok())
+        .collect();
+    assert_eq!(left, [] as [PathBuf; 0]);
+    let places = "/etc/systemd /run /sys/fs/cgroup /var/lib/systemd";
+    assert_eq!(run(&format!("find {places} -ignore_readdir_race -name *cgpin*")), "");
+    assert!(!Path::new("/var/lib/cgpin").exists());
+    assert_eq!(run("systemctl list-units --no-legend cgpin*"), "");
+}
+
+#[test]
+fn the_deb_from_installation_to_purge() {
+    let Some(host) = host::enter() else { return };
+    let Some((first, next)) = packages("", ".deb").zip(packages("next", ".deb")) else { return };
+    let guest = host.guest;
+    run(&format!("{DPKG} --install {first}"));
+    let files = run("dpkg --listfiles cgpin libcgpin1 libcgpin-dev");
+    for file in [
+        "man1/cgpin-admit.1.gz",
+        "man8/cgpind.8.gz",
+        "completions/cgpin",
+        "_cgpin",
+        "cgpin.fish",
+        "gnu/libcgpin.so.1",
+    ] {
+        assert!(files.lines().any(|line| line.ends_with(file)), "{file}");
+    }
+    assert_eq!(
+        show("cgpind.service", "ActiveState,UnitFileState"),
+        "ActiveState=active UnitFileState=enabled"
+    );
+    assert_eq!(run(&format!("stat --format %U:%G:%a {SOCKET}")), "root:cgpin:660");
+    assert_eq!(fs::metadata(STATE_DIR).unwrap().mode() & 0o777, 0o711);
+    let confinement = &installed("health")["confinement"];
+    assert!(confinement["seccomp"] == true && confinement["landlock"] != "off", "{confinement}");
+    let rating = run("systemd-analyze security --no-pager --threshold 25 cgpind.service");
+    eprintln!("{}", rating.lines().last().unwrap());
+    assert_eq!(installed("doctor")["ready"], true);
+
+    write(CONFIG, "cpu.reserved = 7.5");
+    assert!(!attempt("systemctl reload cgpind.service").status.success());
+    write(CONFIG, EDITED);
+    run("systemctl reload cgpind.service");
+    assert_eq!(attempt("/usr/bin/cgpin admit x --exclusive-cpuset 1").status.code(), Some(4));
+
+    let mut sleeper = Process::sleeper();
+    installed(&format!("admit own --exclusive-cpuset 8-9 {LIMITS} --pid {}", sleeper.pid()));
+    // runc's container is a scope's own cgroup, and crun's lies below the scope on v2.
+    let runtimes =
+        if guest.is_v2() { &[("runc", "10-11"), ("crun", "12-13")][..] } else { &[("runc", "10-11")] };
+    let mut pinned = vec![(sleeper.pid(), "8-9", 12_345)];
+    pinned.extend(runtimes.iter().map(|(runtime, cpus)| (start_container(runtime, cpus), *cpus, 13_000)));
+    let check = |when: &str| {
+        pinned.iter().for_each(|(pid, cpus, quota)| assert_pinned(guest, *pid, cpus, *quota, when))
+    };
+    let grants = installed("list");
+    let check_served = |when: &str| {
+        check(when);
+        let health = installed("health");
+        assert!(health["healthy"] == true && health["served"] == true, "{when}: {health}");
+        assert_eq!(installed("list"), grants, "{when}");
+    };
+    check_served("at first");
+
+    // Without the daemon, no repair can hide a loss.
+    run("systemctl stop cgpind.service");
+    check("after a stop");
+    for verb in ["daemon-reload", "daemon-reexec"] {
+        host::reload(verb);
+        check(verb);
+    }
+    check_served("after a start through the socket");
+    let upgrade = format!("{DPKG} --install {next}");
+    for line in ["systemctl restart cgpind.service", "systemctl kill --signal KILL cgpind.service", &upgrade]
+    {
+        let before = main_pid("cgpind.service");
+        run(line);
+        wait_until("another daemon runs", || ![0, before].contains(&main_pid("cgpind.service")));
+        check_served(line);
+    }
+    assert_eq!(read(CONFIG), EDITED);
+
+    for (pid, ..) in pinned.split_off(1) {
+        run(&format!("busybox kill -KILL {pid}"));
+    }
+    wait_until("the containers' grants end", || installed("list").as_array().unwrap().len() == 1);
+    // Their clean-up runs the hook, which must not meet the removal.
+    wait_until("Podman has cleaned up", || run("systemctl list-units --no-legend libpod*").is_empty());
+
+    let notice = run(&format!("{DPKG} --remove cgpin"));
+    assert!(notice.contains("keep running") && notice.contains("\n  own\n"), "{notice}");
+    assert!(sleeper.is_running());
+    assert_pinned(guest, sleeper.pid(), "8-9", 12_345, "after the removal");
+
+    let program = next.split(' ').find(|file| file.contains("/cgpin_")).unwrap();
+    run(&format!("{DPKG} --install {program}"));
+    assert_eq!(installed("release own --kill")["released"], true);
+    run(&format!("{DPKG} --purge cgpin libcgpin1 libcgpin-dev"));
+    assert_nothing_is_left(&files);
+    assert!(!read("/etc/group").contains("cgpin"));
+}
+
+#[test]
+fn on_v2_the_rpm_follows_presets_and_keeps_workloads_and_configuration() {
+    let Some(_host) = host::enter() else { return };
+    let Some(packages) = packages("", ".rpm") else { return };
+    // The guest's libraries are not in rpm's database.
+    let rpm = |arguments: &str| run(&format!("rpm --dbpath /run/test-rpm {arguments}"));
+    fs::create_dir_all("/run/systemd/system-preset").unwrap();
+    write("/run/systemd/system-preset/10-test.preset", "disable cgpind.service\nenable cgpind.socket");
+    rpm(&format!("--install --nodeps {packages}"));
+    let (all, state) = ("cgpin cgpin-libs cgpin-devel", "ActiveState,UnitFileState");
+    rpm(&format!("--verify --nodeps {all}"));
+    let files = rpm(&format!("--query --list {all}"));
+    assert!(
+        files.contains("/usr/lib64/libcgpin.so.1\n") && files.contains("/hooks.d/cgpin.json\n"),
+        "{files}"
+    );
+    assert_eq!(show("cgpind.service", state), "ActiveState=inactive UnitFileState=disabled");
+    assert_eq!(show("cgpind.socket", state), "ActiveState=inactive UnitFileState=enabled");
+
+    write(CONFIG, EDITED);
+    run("systemctl start cgpind.socket");
+    let sleeper = Process::sleeper();
+    installed(&format!("admit own --exclusive-cpuset 8-9 --pid {}", sleeper.pid()));
+    let before = main_pid("cgpind.service");
+    rpm(&format!(
+        "--reinstall --nodeps {}",
+        packages.split(' ').find(|file| !file.contains("-libs-") && !file.contains("-devel-")).unwrap()
+    ));
+    assert!(![0, before].contains(&main_pid("cgpind.service")));
+    assert_eq!((view::cpus(sleeper.pid()), read(CONFIG)), ("8-9".into(), EDITED.into()));
+
+    installed("release own --kill");
+    rpm(&format!("--erase --nodeps {all}"));
+    assert_eq!(read(format!("{CONFIG}.rpmsave")), EDITED);
+    fs::remove_dir_all("/etc/cgpin").unwrap();
+    assert_nothing_is_left(&files);
+    fs::remove_dir_all("/run/systemd/system-preset").unwrap();
+}
