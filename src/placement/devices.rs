@@ -11,8 +11,8 @@ use super::request::{Claim, Demand};
 use super::search::{Family, Need, Search};
 use super::topology::Topology;
 use crate::model::{
-    CpuSet, Device, DeviceGrant, DeviceHealth, Error, HeldDevice, HeldDevices, NodeSet, Printable, Resources,
-    Result, Workload, is_default, peak_in_order,
+    Config, CpuSet, Device, DeviceGrant, DeviceHealth, Error, HeldDevice, HeldDevices, Machine, NodeSet,
+    Printable, Resources, Result, Workload, is_default, peak_in_order,
 };
 
 /// A device that a slot may take.
@@ -30,6 +30,18 @@ impl Topology {
         let nodes = self.mask_of(ids);
         if nodes & self.with_cpus != 0 { nodes & self.with_cpus } else { self.nearest(nodes, self.with_cpus) }
     }
+}
+
+/// Says which `[[devices]]` tables name nodes that the machine lacks.
+pub fn missing_nodes(machine: &Machine, config: &Config) -> impl Iterator<Item = String> {
+    config.devices.iter().filter_map(|table| {
+        let known: NodeSet = machine.nodes.iter().map(|node| node.id).collect();
+        let missing = Some(table.nodes.as_ref()? - &known).filter(|missing| !missing.is_empty())?;
+        let resource = Printable(&table.resource);
+        Some(format!(
+            "[[devices]] puts {resource} on nodes {missing}, which do not exist; choose from {known}"
+        ))
+    })
 }
 
 impl Slot<'_> {

@@ -58,6 +58,7 @@ impl Placer {
         let topology = Topology::new(machine)?;
         let mut faults = Vec::new();
         let pools = capacity::divide_cpus(&topology, machine, config, &mut faults);
+        faults.extend(devices::missing_nodes(machine, config));
         let mut placer = Placer {
             allocatable: &topology.online - &pools.reserved,
             memory: Memory::new(&topology, machine, config, &mut faults),

@@ -158,6 +158,12 @@ fn claims_on_different_nodes_do_not_pin_memory_to_the_whole_machine() {
 }
 
 #[test]
+fn a_pool_on_a_node_that_does_not_exist_is_refused() {
+    let config = Config::parse("[[devices]]\nresource = 'gpu'\nids = ['g0']\nnodes = '1-2'").unwrap();
+    assert_refused(Placer::new(&d16(), &config), InvalidInput, "on nodes 2, which do not exist");
+}
+
+#[test]
 fn a_function_is_not_granted_again_under_another_name() {
     let mut rig = Rig::new(&d16(), "").with_pool("old", "0000:81:00.0@1").with_pool("gpu", "0000:81:00.0@1");
     rig.gpu("0000:81:00.0").is_function = true;
