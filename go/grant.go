@@ -48,8 +48,22 @@ type Grant struct {
 	// ExclusiveCPUs is every CPU that the workload holds, reserved totals included.
 	ExclusiveCPUs IDSet `json:"exclusiveCpus"`
 	// Degraded says why the workload has less than it was granted, if it has.
-	Degraded string        `json:"degraded,omitzero"`
-	Members  []MemberGrant `json:"members"`
+	Degraded string `json:"degraded,omitzero"`
+	// Isolation is nil unless the workload asked to be isolated.
+	Isolation *Isolation    `json:"isolation,omitzero"`
+	Members   []MemberGrant `json:"members"`
+}
+
+// Isolation is what isolating a grant has achieved.
+type Isolation struct {
+	// Method is how the host's tasks are kept off: "partition" or "slices".
+	Method string `json:"method"`
+	// CPUs are the exclusive CPUs of the members that have a cgroup.
+	CPUs IDSet `json:"cpus"`
+	// Unmoved is what may still run on them, such as a managed interrupt.
+	Unmoved []string `json:"unmoved"`
+	// IRQBalance says that irqbalance runs, which may move interrupts back.
+	IRQBalance bool `json:"irqbalance"`
 }
 
 // Ref names this very grant in a change.

@@ -121,6 +121,10 @@ impl Client {
         self.call(Request::Query(Query::GetHealth(Empty {})), bounds)
     }
 
+    pub fn counters(&self, bounds: Bounds<'_>) -> Result<Counters> {
+        self.call(Request::Query(Query::GetCounters(Empty {})), bounds)
+    }
+
     /// Reads the configuration file again and puts it in force, or changes nothing.
     pub fn reload(&self, bounds: Bounds<'_>) -> Result<()> {
         self.call(Request::Reload(Empty {}), bounds).map(|Empty {}| ())

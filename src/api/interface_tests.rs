@@ -217,6 +217,7 @@ fn every_method_has_the_fields_of_its_types() {
     checker.method::<Empty, ListReply>("List");
     checker.method::<Empty, MachineReport>("GetMachine");
     checker.method::<Empty, Health>("GetHealth");
+    checker.method::<Empty, Counters>("GetCounters");
     checker.method::<Empty, WatchReply>("Watch");
     checker.method::<Empty, Empty>("Reload");
     assert_eq!(checker.checked, checker.interface.methods);

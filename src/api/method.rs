@@ -62,6 +62,7 @@ changes! {
     Resize(ResizeRequest) -> GrantReply = resize;
     Release(ReleaseRequest) -> ReleaseReply = release;
     ReportDevices(ReportDevicesRequest) -> Empty = report_devices;
+    SetHugePages(SetHugePagesRequest) -> SetHugePagesReply = set_huge_pages;
 }
 
 macro_rules! replies {
@@ -96,6 +97,8 @@ replies! {
     List(ListReply),
     Machine(MachineReport),
     Health(Health),
+    Pools(SetHugePagesReply),
+    Counters(Counters),
     Empty(Empty),
 }
 
@@ -172,7 +175,10 @@ impl Change {
             // By name alone, the second run could free a successor.
             Change::Release(request) => request.id.or(request.binding_id).is_some(),
             Change::RemoveMember(request) => request.id.or(request.binding_id).is_some(),
-            _ => matches!(self, Change::Attach(_) | Change::Resize(_) | Change::ReportDevices(_)),
+            _ => matches!(
+                self,
+                Change::Attach(_) | Change::Resize(_) | Change::ReportDevices(_) | Change::SetHugePages(_)
+            ),
         }
     }
 }
@@ -190,6 +196,7 @@ pub enum Query {
     List(Empty),
     GetMachine(Empty),
     GetHealth(Empty),
+    GetCounters(Empty),
 }
 
 impl Query {
@@ -201,6 +208,8 @@ impl Query {
             Query::List(_) => ListReply { grants: reader.list()? }.into(),
             Query::GetMachine(_) => reader.machine()?.into(),
             Query::GetHealth(_) => reader.health().into(),
+            // The daemon answers this itself, and the embedded engine counts nothing.
+            Query::GetCounters(_) => Counters::default().into(),
         })
     }
 }
@@ -225,6 +234,7 @@ impl Request {
             "io.cgpin.List" => query(Query::List as fn(Empty) -> Query),
             "io.cgpin.GetMachine" => query(Query::GetMachine),
             "io.cgpin.GetHealth" => query(Query::GetHealth),
+            "io.cgpin.GetCounters" => query(Query::GetCounters),
             "io.cgpin.Reload" => Some(parse_parameters(parameters).map(Request::Reload)),
             "io.cgpin.Watch" => Some(parse_parameters(parameters).map(Request::Watch)),
             _ => Some(Change::parse(method, parameters)?.map(Request::Change)),
@@ -238,6 +248,7 @@ impl Request {
             Request::Query(Query::List(_)) => "io.cgpin.List",
             Request::Query(Query::GetMachine(_)) => "io.cgpin.GetMachine",
             Request::Query(Query::GetHealth(_)) => "io.cgpin.GetHealth",
+            Request::Query(Query::GetCounters(_)) => "io.cgpin.GetCounters",
             Request::Reload(_) => "io.cgpin.Reload",
             Request::Watch(_) => "io.cgpin.Watch",
         }

@@ -101,6 +101,10 @@ impl<'a> Writer<'a> {
                     .and_then(|dir| dir.set_attribute(mark::ATTRIBUTE, &text));
                 Ok(())
             }
+            // A partition that the kernel refuses is no fault of the books, and slices may do instead.
+            Action::Write(knob, value) if knob.is_of_partition() => {
+                self.write(step, *knob, value).map_err(|error| Error::unsupported(error.message()))
+            }
             Action::Write(knob, value) => self.write(step, *knob, value),
             Action::Join(pid) => self.join(step.mount, &step.path, *pid),
             Action::SetProperties(unit, values) => {

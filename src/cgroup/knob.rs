@@ -21,6 +21,10 @@ pub enum Knob {
     Migrate,
     Cpus,
     Mems,
+    /// v2: the CPUs that a partition here or below may take from the rest of the host.
+    Exclusive,
+    /// v2: `member` or `isolated`. A partition that the kernel does not honour reads as neither.
+    Partition,
     /// One file on v2. A plan for v1 splits it into `Quota` and `Period`.
     Bandwidth,
     Quota,
@@ -139,13 +143,19 @@ impl Knob {
     pub fn controller(self) -> Option<Controller> {
         match self {
             Knob::Subtree | Knob::Mark => None,
-            Knob::Migrate | Knob::Cpus | Knob::Mems => Some(Controller::Cpuset),
+            Knob::Migrate | Knob::Cpus | Knob::Mems | Knob::Exclusive | Knob::Partition => {
+                Some(Controller::Cpuset)
+            }
             Knob::Bandwidth | Knob::Quota | Knob::Period | Knob::Burst | Knob::Weight => {
                 Some(Controller::Cpu)
             }
             Knob::Memory | Knob::Swap => Some(Controller::Memory),
             Knob::Hugetlb(_) | Knob::HugetlbReserved(_) => Some(Controller::Hugetlb),
         }
+    }
+
+    pub fn is_of_partition(self) -> bool {
+        matches!(self, Knob::Exclusive | Knob::Partition)
     }
 
     pub fn file(self, version: Version) -> Cow<'static, str> {
@@ -157,6 +167,8 @@ impl Knob {
             Knob::Migrate => "cpuset.memory_migrate",
             Knob::Cpus => "cpuset.cpus",
             Knob::Mems => "cpuset.mems",
+            Knob::Exclusive => "cpuset.cpus.exclusive",
+            Knob::Partition => "cpuset.cpus.partition",
             Knob::Bandwidth | Knob::Quota => either("cpu.cfs_quota_us", "cpu.max"),
             Knob::Period => "cpu.cfs_period_us",
             Knob::Burst => either("cpu.cfs_burst_us", "cpu.max.burst"),
@@ -187,7 +199,8 @@ impl Knob {
         match self {
             Knob::Subtree => Value::Controllers(Controllers::default()),
             Knob::Mark => Value::Text(String::new()),
-            Knob::Cpus => Value::Cpus(CpuSet::new()),
+            Knob::Partition => Value::Text("member".into()),
+            Knob::Cpus | Knob::Exclusive => Value::Cpus(CpuSet::new()),
             Knob::Mems => Value::Nodes(NodeSet::new()),
             Knob::Bandwidth => Value::Bandwidth(Bandwidth::UNLIMITED),
             Knob::Period => Value::number(Bandwidth::UNLIMITED.period),
@@ -219,8 +232,8 @@ impl Knob {
         };
         Some(match self {
             Knob::Subtree => Value::Controllers(Controllers::listed_in(text)),
-            Knob::Mark => Value::Text(text.to_owned()),
-            Knob::Cpus => Value::Cpus(text.parse().ok()?),
+            Knob::Mark | Knob::Partition => Value::Text(text.to_owned()),
+            Knob::Cpus | Knob::Exclusive => Value::Cpus(text.parse().ok()?),
             Knob::Mems => Value::Nodes(text.parse().ok()?),
             Knob::Bandwidth => {
                 let (quota, period) = text.split_once(' ')?;
@@ -243,6 +256,9 @@ impl Knob {
             (Knob::Cpus | Knob::Mems, Errno::ENOSPC, _) => "a cpuset that has tasks cannot be blank",
             (Knob::Cpus | Knob::Mems, Errno::EINVAL | Errno::ERANGE, _) => {
                 "a CPU or node is offline or absent, or a sibling cgroup holds it exclusively"
+            }
+            (Knob::Exclusive, Errno::EINVAL, _) => {
+                "a sibling cgroup holds these CPUs exclusively, or has no others"
             }
             (Knob::Quota | Knob::Period, Errno::EINVAL, _) => {
                 "on v1 a quota must lie between the children's and the parent's, and not under the burst"

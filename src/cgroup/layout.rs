@@ -11,8 +11,8 @@ use super::systemd::UnitChange;
 use super::values::{member_values, workload_values};
 use super::{Controller, Controllers, Knob, Mark, Mounts, Settings, Value, Version};
 use crate::model::{
-    Bandwidth, Binding, CgroupPath, CpuSet, Enforcement, Limit, Member, Name, NodeSet, PageSize, Shares,
-    Values, Workload, is_grouped,
+    Bandwidth, Binding, CgroupPath, CpuSet, Enforcement, IsolationMethod, Limit, Member, Name, NodeSet,
+    PageSize, Shares, Values, Workload, is_grouped,
 };
 
 const GROUP: &str = "shared";
@@ -131,6 +131,11 @@ impl Layout {
             if self.mounts.version == Version::V2 {
                 parent.settings.retain(|knob| knob != Knob::Mems);
             }
+            if workload.isolation == Some(IsolationMethod::Partition) {
+                // A partition's CPUs leave the effective set of its parent too.
+                parent.is_flexible = true;
+                parent.settings.set(Knob::Exclusive, Value::Cpus(workload.isolated_cpus() & &self.online));
+            }
             nodes.push(parent);
         }
         nodes.extend(workload.members.iter().filter_map(|member| self.member_node(pool, workload, member)));
@@ -162,6 +167,9 @@ impl Layout {
         };
         if pins_memory && self.mounts.version == Version::V1 {
             node.settings.set(Knob::Migrate, Value::number(1));
+        }
+        if workload.isolation == Some(IsolationMethod::Partition) {
+            self.set_partition(&mut node, &member.placement.cpus);
         }
         node.settings.set(Knob::Mark, self.mark(workload, member, binding));
         Some(node)
@@ -254,7 +262,7 @@ impl Layout {
             role: member.role,
             unit: binding.unit.clone(),
             auto_release: workload.auto_release,
-            isolate: workload.isolate,
+            isolation: workload.isolation,
             leftover: workload.leftover,
             exclusive: !member.is_shared(),
             confined: member.resources.cpuset_cpus.is_some(),

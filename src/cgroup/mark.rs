@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use serde::{Deserialize, Serialize};
 
 use super::{Hierarchies, MountId};
-use crate::model::{CgroupPath, Enforcement, Id, Name, Result, Role, is_default};
+use crate::model::{CgroupPath, Enforcement, Id, IsolationMethod, Name, Result, Role, is_default};
 
 pub(super) const ATTRIBUTE: &CStr = c"user.cgpin.member";
 
@@ -30,7 +30,7 @@ pub struct Mark {
     #[serde(default, skip_serializing_if = "is_default")]
     pub auto_release: bool,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub isolate: bool,
+    pub isolation: Option<IsolationMethod>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub leftover: bool,
     #[serde(default, skip_serializing_if = "is_default")]

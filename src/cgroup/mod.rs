@@ -13,6 +13,7 @@ mod layout;
 mod mark;
 mod mounts;
 mod observe;
+mod partition;
 mod plan;
 pub mod systemd;
 pub mod tasks;

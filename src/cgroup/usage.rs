@@ -59,13 +59,18 @@ pub fn hugepages(hierarchies: &Hierarchies, cgroup: &CgroupPath, size: PageSize)
     let stem = format!("hugetlb.{}", hugetlb_name(size));
     let stat = hierarchies.read(mount, cgroup, &format!("{stem}.numa_stat"))?.unwrap_or_default();
     // The last line is the one that includes the cgroups below.
-    let by_node = stat.lines().last().unwrap_or_default().split(' ').filter_map(|field| {
-        let (node, bytes) = field.strip_prefix('N')?.split_once('=')?;
-        node.parse().ok().zip(bytes.parse().ok())
-    });
+    let by_node = node_amounts(stat.lines().last().unwrap_or_default());
     Ok(HugepageUse {
         touched: counter(hierarchies, Controller::Hugetlb, cgroup, &stem)?,
         by_node: by_node.collect(),
         reserved: counter(hierarchies, Controller::Hugetlb, cgroup, &format!("{stem}.rsvd"))?,
+    })
+}
+
+/// The `N0=1 N1=2` of a line of a `numa_stat` file.
+pub fn node_amounts(line: &str) -> impl Iterator<Item = (u32, u64)> {
+    line.split(' ').filter_map(|field| {
+        let (node, amount) = field.strip_prefix('N')?.split_once('=')?;
+        node.parse().ok().zip(amount.parse().ok())
     })
 }

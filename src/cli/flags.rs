@@ -325,7 +325,7 @@ pub fn parse_size_limit(text: &str) -> Result<Limit> {
     Limit::parse_with(text, parse_size)
 }
 
-fn parse_wait(text: &str) -> Result<Duration> {
+pub fn parse_wait(text: &str) -> Result<Duration> {
     let wait = Some(parse_duration(text)?).filter(|wait| *wait <= Duration::from_millis(MAX_WAIT_MS));
     wait.ok_or_else(|| Error::invalid("the longest wait is 24h"))
 }

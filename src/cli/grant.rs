@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::table::{Table, joined};
 use super::{Global, devices, output};
 use crate::model::{
-    Bandwidth, Bytes, DEFAULT_PERIOD_US, Grant, GrantReply, Limit, MemberGrant, Name, Printable,
+    Bandwidth, Bytes, DEFAULT_PERIOD_US, Grant, GrantReply, Isolation, Limit, MemberGrant, Name, Printable,
     ReleaseReply, Resources, Result, Update, Values,
 };
 
@@ -57,6 +57,11 @@ fn settings(resources: &Resources) -> String {
     joined(single.chain(pages).chain(claims), " ")
 }
 
+fn isolated(Isolation { method, cpus, irqbalance, .. }: &Isolation) -> String {
+    let caveat = if *irqbalance { "; irqbalance runs, and may move interrupts back" } else { "" };
+    format!("{}, by {method}{caveat}", if cpus.is_empty() { "no CPU yet".into() } else { cpus.to_string() })
+}
+
 pub fn describe(grant: &Grant) -> String {
     let traits = [(grant.shared_only, "shared only"), (grant.auto_release, "released when it ends")];
     let traits = traits.iter().filter(|(holds, _)| *holds).map(|(_, words)| *words);
@@ -67,6 +72,8 @@ pub fn describe(grant: &Grant) -> String {
         ("Enforcement", joined([grant.enforcement.word()].into_iter().chain(traits), ", ")),
         ("Labels", joined(grant.labels.iter().map(|(key, value)| format!("{key}={value}")), " ")),
         ("Exclusive CPUs", grant.exclusive_cpus.to_string()),
+        ("Isolated", grant.isolation.as_ref().map(isolated).unwrap_or_default()),
+        ("Not moved", joined(grant.isolation.iter().flat_map(|isolation| &isolation.unmoved), "; ")),
         ("Limits", settings(&grant.limits)),
         ("Reserved", settings(&grant.reserve)),
         ("Degraded", grant.degraded.clone().unwrap_or_default()),

@@ -16,7 +16,9 @@ mod config;
 mod doctor;
 mod get;
 mod health;
+mod hugepages;
 mod list;
+mod metrics;
 mod oci_hook;
 mod release;
 mod reload;
@@ -25,6 +27,7 @@ mod resize;
 mod run;
 mod simulate;
 mod state;
+mod top;
 mod topology;
 mod watch;
 
@@ -82,6 +85,12 @@ commands! {
     Reload => reload,
     /// Draw the machine's CPUs, NUMA nodes and memory, and who holds them
     Topology => topology,
+    /// Show what each workload uses, live
+    Top => top,
+    /// Print metrics in Prometheus' text format
+    Metrics => metrics,
+    /// Show or size the hugepage pools
+    Hugepages => hugepages,
     /// Work out what would fit, without privilege and without changing anything
     Simulate => simulate,
     /// Check a configuration file, or make one from kubelet's

@@ -48,14 +48,13 @@ fn describe(item: &WatchItem) -> String {
                 + &snapshot.grants.iter().map(present).collect::<String>()
         }
         WatchItem::Event { sequence, event } => {
-            let kind = serde_json::to_value(event.kind).unwrap_or_default();
             let details = [
                 event.name.as_ref().map(ToString::to_string),
                 event.grant.as_ref().and_then(cpus),
                 event.shared_cpus.as_ref().map(|shared| format!("shared={shared}")),
                 event.message.clone(),
             ];
-            line(sequence, kind.as_str().unwrap_or_default(), &details)
+            line(sequence, event.kind.word(), &details)
         }
         WatchItem::Overflow { sequence } => {
             line(sequence, "overflow", &[Some("events were dropped; a new snapshot follows".to_owned())])

@@ -98,6 +98,7 @@ fn run(flags: &Flags) -> Result<()> {
         state: &state,
         data_dir: &flags.data_dir,
         socket: socket_file.as_ref().map(|_| socket.as_path()),
+        makes_partitions: engine.reader().makes_partitions()?,
         cgroup_mounts: engine.reader().machine()?.cgroups.controllers.into_values().collect(),
     };
     let confined = confine::apply(&config.confinement, &needs)?;

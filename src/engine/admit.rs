@@ -3,13 +3,14 @@
 use serde::Serialize;
 
 use super::Session;
+use super::isolation::cannot_isolate;
 use super::revision::Revision;
 use super::view::grant_of;
 use crate::cgroup::member_values;
 use crate::model::limits::MAX_WORKLOADS;
 use crate::model::{
-    AdmitRequest, Caller, Enforcement, Error, ErrorKind, EventKind, GrantReply, Ledger, Name, Receipt,
-    Resources, Result, Supply, Update, Values, Workload, check_text,
+    AdmitRequest, Caller, Enforcement, Error, ErrorKind, EventKind, GrantReply, IsolationMethod, Ledger,
+    Name, Receipt, Resources, Result, Supply, Update, Values, Workload, check_text,
 };
 use crate::placement::Placer;
 use crate::sys::random;
@@ -39,11 +40,41 @@ impl<'a> Demand<'a> {
 impl Session<'_> {
     pub fn admit(&mut self, caller: &Caller, request: &AdmitRequest) -> Result<GrantReply> {
         let spec = &request.workload;
+        if !spec.isolate {
+            return self.admit_isolated_by(None, caller, request);
+        }
+        let mut requests = spec.members.iter().map(|member| &member.resources).chain([&spec.reserve]);
+        if spec.shared_only || !(spec.members.is_empty() || requests.any(|asked| asked.exclusive_count() > 0))
+        {
+            return Err(Error::invalid(
+                "only exclusive CPUs can be isolated; ask for some, or leave out isolate",
+            ));
+        }
+        let (config, mut obstacles) = (self.context().config.clone(), Vec::new());
+        let methods = [IsolationMethod::Partition, IsolationMethod::Slices];
+        for method in methods.into_iter().filter(|method| config.isolation.allows(*method)) {
+            match self.admit_isolated_by(Some(method), caller, request) {
+                Err(error) if error.kind() == ErrorKind::Unsupported => obstacles.push(error),
+                outcome => return outcome,
+            }
+        }
+        match obstacles.as_slice() {
+            // What every method meets is no matter of isolation.
+            [first, second] if first == second => Err(first.clone()),
+            _ => Err(cannot_isolate(&obstacles)),
+        }
+    }
+
+    fn admit_isolated_by(
+        &mut self,
+        method: Option<IsolationMethod>,
+        caller: &Caller,
+        request: &AdmitRequest,
+    ) -> Result<GrantReply> {
+        let spec = &request.workload;
         let mut workload = Workload::new(spec, random::id()?, caller.uid)?;
         workload.receipt = receipt(request.token.as_deref(), spec)?;
-        if workload.isolate {
-            return Err(Error::unsupported("isolation is not available in this release"));
-        }
+        workload.isolation = method;
         if workload.has_reserved_name() {
             return Err(Error::invalid(format!(
                 "names such as {} are cgpin's own; choose another",
@@ -68,6 +99,7 @@ impl Session<'_> {
             targets.push(self.resolve(&workload, member, asked.into())?);
         }
         self.check_controllers(&workload)?;
+        self.check_isolation(&workload)?;
         let uses_tree = workload.enforcement == Enforcement::Own && !request.dry_run;
         let demand = Demand::of(
             workload.members.iter().map(|member| &member.resources).chain(workload.reserve.as_deref()),
@@ -82,7 +114,7 @@ impl Session<'_> {
             self.ensure_tree()?;
             self.check_controllers(&workload)?;
             if generation != self.engine.journal.generation() {
-                return self.admit(caller, request);
+                return self.admit_isolated_by(method, caller, request);
             }
         }
         let mut revision = Revision::asked_by(caller, EventKind::Admitted);
@@ -137,6 +169,7 @@ impl Session<'_> {
         mut revision: Revision,
         dry_run: bool,
     ) -> Result<GrantReply> {
+        self.check_isolation(&workload)?;
         let name = workload.name.clone();
         revision.put(workload);
         if !dry_run {
@@ -163,7 +196,7 @@ impl Session<'_> {
         let world = self.engine.shared.world();
         let workload = world.grant(name, None)?.as_ref();
         let devices = self.engine.shared.inventory_for(&world.context.config, [workload]);
-        let grant = grant_of(&world.context.layout, &world.pool(), &devices, workload);
+        let grant = world.masks.annotate(grant_of(&world.context.layout, &world.pool(), &devices, workload));
         drop(world);
         let mut updates = self.take_updates();
         updates.retain(|update| update.name != *name);

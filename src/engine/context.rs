@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::journal::Journal;
 use crate::cgroup::{Controllers, Hierarchies, Layout, tree};
 use crate::host::{Host, Presence};
-use crate::model::{CgroupPath, Config, CpuSet, Error, Machine, NodeSet, Result, is_default};
+use crate::model::{CgroupPath, Config, CpuSet, Error, Machine, NodeSet, PoolSize, Result, is_default};
 use crate::placement::Placer;
 
 /// The state file stores this, so every process derives the same wanted values from the ledger.
@@ -24,6 +24,9 @@ pub(super) struct ContextRecord {
     /// Reserved CPUs that grants from before their reservation held when this was recorded.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reserved_but_held: CpuSet,
+    /// The configured hugepage pools, once they have been sized.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sized_pools: Vec<PoolSize>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,6 +100,7 @@ impl Context {
             controllers: None,
             hardware,
             reserved_but_held: CpuSet::new(),
+            sized_pools: Vec::new(),
         };
         let context = Context::new(record, Arc::new(config), None, hierarchies, journal.key())?;
         context.check_fit()?;

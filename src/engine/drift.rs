@@ -7,7 +7,7 @@ use super::world::World;
 use crate::cgroup::{
     Change, Controller, Hierarchies, Knob, Move, Node, Owner, Trust, Value, Version, observe, tasks, usage,
 };
-use crate::model::{Bytes, CpuSet, Error, Limit, Name, Quoted, Result, Workload};
+use crate::model::{Bytes, CpuSet, Error, Island, Limit, Name, Quoted, Result, Workload};
 
 pub(super) enum Scope {
     Everything,
@@ -21,6 +21,8 @@ pub(super) struct Snapshot {
     /// The summed weight of the group, if the top of the tree is in the scope and in use.
     pub tree: Option<u64>,
     pub workloads: Vec<Arc<Workload>>,
+    /// All that there are, if the scope has any part in them.
+    pub islands: Vec<Island>,
 }
 
 /// Something about a workload or, without a name, about the top of the tree.
@@ -35,14 +37,16 @@ pub(super) struct Drift {
 
 impl Snapshot {
     pub fn take(world: &World, scope: &Scope) -> Snapshot {
-        let (workloads, tree) = match scope {
+        let (workloads, tree): (Vec<Arc<Workload>>, _) = match scope {
             Scope::Everything => (world.ledger.iter().cloned().collect(), true),
             Scope::Some { names, tree } => {
                 (names.iter().filter_map(|name| world.ledger.get(name).cloned()).collect(), *tree)
             }
         };
+        let has_part = tree || workloads.iter().any(|workload| workload.isolation.is_some());
+        let islands = if has_part { world.ledger.islands() } else { Vec::new() };
         let tree = (tree && world.ledger.own_count() > 0).then(|| world.ledger.grouped_shares());
-        Snapshot { context: Arc::clone(&world.context), pool: world.pool(), tree, workloads }
+        Snapshot { context: Arc::clone(&world.context), pool: world.pool(), tree, workloads, islands }
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = About<Node>> {
@@ -51,7 +55,7 @@ impl Snapshot {
         let workloads = self.workloads.iter().flat_map(|workload| {
             layout.nodes(&self.pool, workload).into_iter().map(|node| (Some(workload.name.clone()), node))
         });
-        tree.map(|node| (None, node)).chain(workloads)
+        tree.chain(layout.partition_ancestors(&self.islands)).map(|node| (None, node)).chain(workloads)
     }
 
     pub fn changes(&self) -> impl Iterator<Item = About<Change>> {

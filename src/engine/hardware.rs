@@ -24,7 +24,12 @@ impl Session<'_> {
                 self.context().record.tree
             )));
         }
-        self.configure(config, tree)
+        if config.memory.hugepage_pools != self.context().record.sized_pools {
+            let checked = self.check_pools(&config.memory.hugepage_pools, &config);
+            checked.map_err(|error| Error::invalid(format!("memory.hugepage-pools: {error}")))?;
+        }
+        self.configure(config, tree)?;
+        self.size_configured_pools()
     }
 
     /// A start never fails for a tree that moved: the old one stays until it is empty.

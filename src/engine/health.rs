@@ -9,7 +9,10 @@ use super::own_tree::cgroups_at_top;
 use super::world::Shared;
 use crate::cgroup::tasks::{self, Occupancy};
 use crate::cgroup::{Hierarchies, Knob, check_effective};
-use crate::model::{CgroupPath, DeviceGrant, DeviceHealth, Enforcement, Health, Printable, Result, Workload};
+use crate::model::{
+    CgroupPath, DeviceGrant, DeviceHealth, Enforcement, Health, PoolSize, Printable, Result, Workload,
+    cpus_of,
+};
 
 /// How often a check that met a change is repeated before it leaves out what that change explains.
 const ATTEMPTS: usize = 3;
@@ -28,6 +31,10 @@ pub(super) fn check(shared: &Shared) -> Health {
             Ok(unknown) => findings.extend(unknown.iter().map(|cgroup| (None, describe_unknown(cgroup)))),
             Err(error) => findings.push((None, error.to_string())),
         }
+        let trespasses = super::isolation::findings(shared, &snapshot.context, &snapshot.islands);
+        findings.extend(
+            trespasses.unwrap_or_else(|error| vec![error.to_string()]).into_iter().map(|line| (None, line)),
+        );
         let after = shared.activity();
         let was_quiet = before == after && after.subjects.is_none();
         if !was_quiet && !findings.is_empty() && attempt < ATTEMPTS && before != after {
@@ -75,7 +82,21 @@ fn of_books(shared: &Shared, snapshot: &Snapshot) -> Health {
     if let Some(error) = &world.unsaved {
         health.add_problem(format!("the state file is behind, and changes are refused: {error}"));
     }
+    if world.masks.irqbalance {
+        health.notes.push(format!(
+            "irqbalance runs, and may move interrupts to isolated CPUs; set IRQBALANCE_BANNED_CPULIST={}",
+            cpus_of(&snapshot.islands)
+        ));
+    }
     drop(world);
+    for pool in &snapshot.context.config.memory.hugepage_pools {
+        let (PoolSize { node, size, pages }, held) = (pool, snapshot.context.machine.pages_in(pool));
+        if held < *pages {
+            health
+                .notes
+                .push(format!("the {size} pool of node {node} has {held} of its configured {pages} pages"));
+        }
+    }
     for misfit in &snapshot.context.misfits {
         health.add_problem(format!("the configuration no longer suits the machine: {misfit}"));
     }
@@ -118,7 +139,9 @@ fn of_books(shared: &Shared, snapshot: &Snapshot) -> Health {
 /// With `is_changing`, cpusets and the top of the tree may be half written, and are left out.
 fn kernel_findings(hierarchies: &Hierarchies, snapshot: &Snapshot, is_changing: bool) -> Vec<About<String>> {
     let changes = snapshot.changes().map(|(name, mut change)| {
-        change.after.retain(|knob| !is_changing || !matches!(knob, Knob::Cpus | Knob::Mems));
+        change.after.retain(|knob| {
+            !is_changing || !(matches!(knob, Knob::Cpus | Knob::Mems) || knob.is_of_partition())
+        });
         (name, change)
     });
     let drift = Drift::find(hierarchies, changes);

@@ -1,4 +1,4 @@
-//! The engine's records in the state file: the context, each workload, and the intent.
+//! The engine's records in the state file: the context, each workload, the host's masks and the intent.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 use super::context::ContextRecord;
+use super::isolation::Masks;
 use super::world::World;
 use crate::cgroup::{Move, Settings};
 use crate::model::{CgroupPath, Error, Name, Quoted, Result, Workload, is_default};
@@ -14,6 +15,7 @@ use crate::state::{Entry, Owner, Store};
 
 const CONTEXT_KEY: &str = "context";
 const INTENT_KEY: &str = "intent";
+const MASKS_KEY: &str = "masks";
 const WORKLOAD_PREFIX: &str = "w/";
 
 /// What recovery needs to take back writes that no result was recorded for.
@@ -38,6 +40,7 @@ pub(super) struct Changes {
     /// The kernel may hold workloads that the state lacks.
     pub is_incomplete: bool,
     pub context: Option<ContextRecord>,
+    pub masks: Option<Masks>,
     pub workloads: Vec<(Name, Option<Arc<Workload>>)>,
     pub warnings: Vec<String>,
 }
@@ -65,6 +68,10 @@ pub(super) fn context_entry(record: &ContextRecord) -> Result<Entry> {
 
 pub(super) fn workload_entry(name: &Name, workload: Option<&Arc<Workload>>) -> Result<Entry> {
     entry([WORKLOAD_PREFIX, name.as_str()].concat(), workload)
+}
+
+fn masks_entry(masks: &Masks) -> Result<Entry> {
+    entry(MASKS_KEY, Some(masks).filter(|masks| !is_default(*masks)))
 }
 
 impl Journal {
@@ -126,6 +133,9 @@ impl Journal {
                     .push((workload.as_ref().map_or(name, |workload| workload.name.clone()), workload));
             }
             _ if key == CONTEXT_KEY => changes.context = value.map(serde_json::from_slice).transpose()?,
+            _ if key == MASKS_KEY => {
+                changes.masks = Some(value.map(serde_json::from_slice).transpose()?.unwrap_or_default())
+            }
             // Even an intent that cannot be read says that the kernel must be checked.
             _ if key == INTENT_KEY => {
                 self.intent = value.map(|json| serde_json::from_slice(json).unwrap_or_default())
@@ -174,10 +184,16 @@ impl Journal {
         Ok(())
     }
 
+    /// Leaves any intent standing.
+    pub fn record_masks(&mut self, masks: &Masks) -> Result<()> {
+        self.store.commit(&[masks_entry(masks)?])
+    }
+
     /// Records the whole world, for a state file that has lost or missed something.
     pub fn save(&mut self, world: &World) -> Result<()> {
         let workloads = world.ledger.iter().map(|workload| workload_entry(&workload.name, Some(workload)));
-        let entries: Result<Vec<_>> = workloads.chain([context_entry(&world.context.record)]).collect();
+        let entries: Result<Vec<_>> =
+            workloads.chain([context_entry(&world.context.record), masks_entry(&world.masks)]).collect();
         self.store.commit(&entries?)
     }
 }

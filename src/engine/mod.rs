@@ -12,9 +12,11 @@ mod drift;
 mod endings;
 mod hardware;
 mod health;
+mod isolation;
 mod journal;
 mod members;
 mod own_tree;
+mod pools;
 mod reader;
 mod rebuild;
 mod recovery;
@@ -164,6 +166,10 @@ impl Session<'_> {
         self.sweep();
         if let Some(config) = config {
             self.configure_at_start(config)?;
+        }
+        self.size_configured_pools()?;
+        if self.engine.shared.world().ledger.isolated().next().is_none() {
+            self.settle_masks(isolation::Pass::Exact);
         }
         if self.is_daemon() {
             self.check_tree_is_ours()?;

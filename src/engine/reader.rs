@@ -8,7 +8,9 @@ use super::endings::has_ended;
 use super::supply::{supply_of, with_memory};
 use super::view::grant_of;
 use super::world::{Shared, no_such_workload};
-use crate::model::{Config, Grant, Health, Ledger, MachineReport, Name, Result, machine_devices};
+use crate::model::{
+    Config, Grant, Health, IsolationMethod, Ledger, MachineReport, Name, Result, machine_devices,
+};
 
 /// Answers queries from the last recorded state, on any thread, while a change is under way.
 ///
@@ -39,7 +41,9 @@ impl Reader {
         workloads.retain(|workload| !workload.leftover && !has_ended(&self.shared.hierarchies, workload));
         workloads.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         let devices = self.shared.inventory_for(&context.config, workloads.iter().map(AsRef::as_ref));
-        workloads.iter().map(|workload| grant_of(&context.layout, &pool, &devices, workload)).collect()
+        let masks = Arc::clone(&self.shared.world().masks);
+        let grants = workloads.iter().map(|workload| grant_of(&context.layout, &pool, &devices, workload));
+        grants.map(|grant| masks.annotate(grant)).collect()
     }
 
     pub fn machine(&self) -> Result<MachineReport> {
@@ -80,6 +84,14 @@ impl Reader {
     /// Reads the kernel and writes nothing.
     pub fn health(&self) -> Health {
         super::health::check(&self.shared)
+    }
+
+    /// Whether this engine may have to make a cpuset partition.
+    pub fn makes_partitions(&self) -> Result<bool> {
+        let (world, method) = (self.shared.world(), IsolationMethod::Partition);
+        let is_wanted = world.context.config.isolation.allows(method)
+            || world.ledger.isolated().any(|workload| workload.isolation == Some(method));
+        Ok(is_wanted && self.shared.hierarchies.has_partitions()?)
     }
 
     pub fn config(&self) -> Arc<Config> {

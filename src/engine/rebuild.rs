@@ -50,6 +50,9 @@ impl Session<'_> {
             {
                 self.warn(None, format!("cannot take the tree back: {error}"));
             }
+            if shared.world().masks.originals.is_empty() {
+                self.settle_masks(super::isolation::Pass::Rebuild);
+            }
             self.settle(&names, EventKind::Admitted);
         }
         Ok(())
@@ -113,7 +116,7 @@ fn identify(hierarchies: &Hierarchies, layout: &Layout, mount: MountId, cgroup: 
         role: Role::App,
         unit: None,
         auto_release: false,
-        isolate: false,
+        isolation: None,
         leftover: false,
         exclusive,
         confined: false,
@@ -157,11 +160,14 @@ fn add_member(
         enforcement: Some(mark.enforcement),
         shared_only: cgroup.is_within(&layout.group_path()),
         auto_release: mark.auto_release,
-        isolate: mark.isolate,
         ..WorkloadSpec::new(mark.name.clone(), Vec::new())
     };
     member.binding = Some(Binding { unit: mark.unit, ..Binding::new(mark.binding_id, cgroup) });
-    let fresh = Workload { leftover: mark.leftover, ..Workload::new(&spec, mark.id, mark.owner)? };
+    let fresh = Workload {
+        leftover: mark.leftover,
+        isolation: mark.isolation,
+        ..Workload::new(&spec, mark.id, mark.owner)?
+    };
     let workload = found.entry(mark.name).or_insert(fresh);
     if workload.enforcement != mark.enforcement
         || workload.members.iter().any(|known| known.name == member.name)

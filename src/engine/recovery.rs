@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::Session;
 use super::context::Context;
 use super::drift::{Scope, Snapshot};
+use super::isolation::Pass;
 use super::journal::{Changes, Intent, context_entry, workload_entry};
 use super::repair::Mending;
 use crate::cgroup::{Change, Hierarchies, Move, converge, tasks};
@@ -38,6 +39,9 @@ impl Session<'_> {
     }
 
     fn absorb(&mut self, changes: Changes) -> Result<()> {
+        if changes.is_reset || changes.masks.is_some() {
+            self.engine.shared.world_mut().masks = Arc::new(changes.masks.unwrap_or_default());
+        }
         if !changes.is_reset && changes.context.is_none() && changes.workloads.is_empty() {
             return Ok(());
         }
@@ -95,6 +99,7 @@ impl Session<'_> {
         let entries: Result<Vec<_>> = entries.chain([context_entry(&snapshot.context.record)]).collect();
         let recorded = entries.and_then(|entries| self.engine.journal.record_ahead(entries));
         self.engine.is_tree_current = false;
+        self.settle_masks(Pass::Exact);
         let mut mending = self.converge(snapshot.changes());
         self.put_back_displaced(&snapshot, true, &mut mending);
         self.finish_recovery(&mending, recorded);
@@ -143,8 +148,15 @@ impl Session<'_> {
             move_back(self.hierarchies(), step, is_doomed);
         }
         let others = snapshot.changes().filter(|(_, change)| !paths.contains(&change.path));
+        let intended: Vec<_> = intent.workloads.iter().flat_map(|workload| workload.islands()).collect();
+        let (mut abandoned, kept) =
+            (layout.partition_ancestors(&intended), layout.partition_ancestors(&snapshot.islands));
+        abandoned.retain(|node| kept.iter().all(|known| known.path != node.path));
+        let abandoned =
+            Change::between(layout, abandoned, Vec::new()).into_iter().map(|change| (None, change));
         self.engine.is_tree_current = false;
-        let mut mending = self.converge(others.chain(changes));
+        self.settle_masks(Pass::Exact);
+        let mut mending = self.converge(others.chain(changes).chain(abandoned));
         self.put_back_displaced(&snapshot, false, &mut mending);
 
         let failure = |workload: &Arc<Workload>| mending.failure_of(Some(&workload.name));

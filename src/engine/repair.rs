@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Session;
 use super::drift::{About, Drift, Scope, Snapshot, describe, describe_stray, memory_in_the_way};
+use super::isolation::Pass;
 use super::revision::Revision;
 use super::transaction::offer_controllers;
 use crate::cgroup::{Change, Move, converge, effective_cpus, plan, systemd};
@@ -29,9 +30,17 @@ impl Session<'_> {
             self.warn(None, format!("cannot read the machine: {error}"));
         }
         self.sweep();
-        let mending = self.mend(&Scope::Everything);
+        let mending = self.mend_with_masks(&Scope::Everything);
         self.clear_failed_undos(&Scope::Everything, &mending);
         mending.repairs.into_iter().map(|(_, repair)| repair).collect()
+    }
+
+    pub(super) fn mend_with_masks(&mut self, scope: &Scope) -> Mending {
+        let masks = self.mend_masks(Pass::Check);
+        self.report(&masks);
+        let mut mending = self.mend(scope);
+        mending.repairs.extend(masks.repairs);
+        mending
     }
 
     /// Undoes and reports what others did within `scope`. With no drift, nothing is written.
@@ -44,12 +53,16 @@ impl Session<'_> {
         if matches!(scope, Scope::Everything) || !mending.repairs.is_empty() {
             self.put_back_displaced(&snapshot, !mending.repairs.is_empty(), &mut mending);
         }
+        self.report(&mending);
+        self.retry_soon(&mending);
+        mending
+    }
+
+    fn report(&mut self, mending: &Mending) {
         for (name, repair) in &mending.repairs {
             self.announce(|| Event::message(EventKind::Repaired, name.clone(), repair.clone()));
         }
-        self.report_failures(&mending);
-        self.retry_soon(&mending);
-        mending
+        self.report_failures(mending);
     }
 
     /// A revision rewrites the cpusets that follow the pool. Any other could have been widened from outside

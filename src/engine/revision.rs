@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::context::Context;
+use super::isolation::Shift;
 use super::world::World;
 use crate::cgroup::{Change, Knob, Node, member_values};
 use crate::model::{
@@ -60,6 +61,7 @@ pub(super) struct Impact {
     pub pool: Option<CpuSet>,
     /// The tree's wanted values change, but it is left as it is because no workload is in it.
     pub outdates_tree: bool,
+    pub shift: Option<Shift>,
 }
 
 impl Revision {
@@ -164,13 +166,31 @@ impl Revision {
                 mems: is.mems,
             })
         });
+        let mut changes = Change::between(&new.layout, before, after);
+        let shift = self.shift(world, &replaced);
+        if let Some(shift) = &shift {
+            let ancestors = |islands| new.layout.partition_ancestors(islands);
+            changes.extend(Change::between(&new.layout, ancestors(&shift.old), ancestors(&shift.new)));
+        }
         Impact {
             updates: updates.collect(),
-            changes: Change::between(&new.layout, before, after),
+            changes,
+            shift,
             bystanders: bystanders.iter().map(|workload| workload.name.clone()).collect(),
             pool: (old_pool != new_pool).then_some(new_pool),
             outdates_tree: tree_changes && !uses_tree,
         }
+    }
+
+    fn shift(&self, world: &World, replaced: &[&Arc<Workload>]) -> Option<Shift> {
+        let isolated = |workload: &&Arc<Workload>| workload.isolation.is_some();
+        let gone = replaced.iter().copied().filter(isolated).flat_map(|workload| workload.islands());
+        let come = || self.records().filter(isolated).flat_map(|workload| workload.islands());
+        (!gone.eq(come())).then(|| {
+            let others = world.ledger.isolated().filter(|other| self.names().all(|name| *name != other.name));
+            let new = others.flat_map(|workload| workload.islands()).chain(come()).collect();
+            Shift { old: world.ledger.islands(), new }
+        })
     }
 }
 

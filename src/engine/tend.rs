@@ -49,6 +49,8 @@ pub(super) struct Vigil {
     backoff: HashMap<Ward, Backoff>,
     /// v1 reports no exit, so endings are polled for while there are any to wait for.
     next_poll: Option<Instant>,
+    /// Nothing reports a change of an interrupt's mask, so they are polled while CPUs are isolated.
+    next_isolation_check: Option<Instant>,
 }
 
 impl Vigil {
@@ -61,7 +63,17 @@ impl Vigil {
             ready.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0)).map_err(failed)?;
         }
         let (due, backoff) = (HashMap::new(), HashMap::new());
-        Ok(Vigil { ready, watches, uevents, lull_ends: None, due, next_due: None, backoff, next_poll: None })
+        Ok(Vigil {
+            ready,
+            watches,
+            uevents,
+            lull_ends: None,
+            due,
+            next_due: None,
+            backoff,
+            next_poll: None,
+            next_isolation_check: None,
+        })
     }
 
     pub fn wake_fd(&self) -> BorrowedFd<'_> {
@@ -69,7 +81,7 @@ impl Vigil {
     }
 
     pub fn wake_at(&self) -> Option<Instant> {
-        [self.lull_ends, self.next_due, self.next_poll].into_iter().flatten().min()
+        [self.lull_ends, self.next_due, self.next_poll, self.next_isolation_check].into_iter().flatten().min()
     }
 
     fn set_lull(&mut self, ends: Option<Instant>) {
@@ -125,6 +137,7 @@ impl Session<'_> {
         let [is_hotplug, is_pci] =
             vigil.uevents.as_ref().map_or([false; 2], |uevents| uevents.drain(subsystems));
         let is_poll = vigil.next_poll.take_if(|at| *at <= now).is_some();
+        let checks_isolation = vigil.next_isolation_check.take_if(|at| *at <= now).is_some();
         let mut signs = Vec::new();
         if vigil.lull_ends.is_none_or(|ends| ends <= now) {
             let queued = vigil.watches.drain();
@@ -149,6 +162,10 @@ impl Session<'_> {
         }
         if is_poll {
             self.sweep();
+        }
+        if checks_isolation {
+            let names = self.engine.shared.world().ledger.isolated().map(|it| it.name.clone()).collect();
+            self.mend_with_masks(&Scope::Some { names, tree: false });
         }
         self.check_due(now);
     }
@@ -241,6 +258,10 @@ impl Session<'_> {
                 .next_poll
                 .unwrap_or_else(|| Instant::now() + world.context.config.cgroup.poll_interval());
             vigil.next_poll = is_needed.then_some(next);
+            let isolates = world.ledger.isolated().next().is_some() || !world.masks.originals.is_empty();
+            let latest = isolates.then(|| Instant::now() + world.context.config.isolation.check_interval());
+            vigil.next_isolation_check =
+                latest.map(|at| vigil.next_isolation_check.map_or(at, |due| due.min(at)));
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Session;
 use super::binding::moves_for;
 use super::drift::{Scope, memory_in_the_way};
-use super::journal::{Intent, context_entry, workload_entry};
+use super::journal::{Intent, Journal, context_entry, workload_entry};
 use super::revision::{Impact, OverUse, Revision};
 use super::units;
 use super::view::grant_of;
@@ -66,13 +66,14 @@ impl Session<'_> {
             self.prepare(revision, std::mem::take(&mut impact.changes)).map_err(untouched)?;
         let result = result_entries(revision).map_err(untouched)?;
         let _writing = shared.begin_writing(revision.names().cloned().collect());
-        if !steps.is_empty() {
+        let shift = impact.shift.take();
+        if !steps.is_empty() || shift.is_some() {
             self.engine.journal.intend(intent, &result).map_err(untouched)?;
             self.expect_own_writes();
         }
         let journal = &mut self.engine.journal;
         let held: Vec<_> = revision.joins.iter().map(|join| &join.process).collect();
-        let outcome = apply(hierarchies, &steps, &held, || {
+        let finish = |journal: &mut Journal| {
             for process in &held {
                 // What is done by PID is done to this process only while it is still there.
                 process.check_running()?;
@@ -82,7 +83,18 @@ impl Session<'_> {
             revision.caller.recheck()?;
             fault::point("before the result is recorded")?;
             journal.conclude(result)
-        });
+        };
+        let outcome = match &shift {
+            None => apply(hierarchies, &steps, &held, || finish(journal)),
+            Some(shift) => shift
+                .begin(&shared, journal)
+                .map_err(untouched)
+                .and_then(|()| apply(hierarchies, &steps, &held, || shift.complete(&shared, journal, finish)))
+                .map_err(|failure| Failure {
+                    undo: failure.undo.or(shift.undo(&shared, journal).err()),
+                    ..failure
+                }),
+        };
         match &outcome {
             Ok(()) => {
                 let _ = fault::point("after the result is recorded");
@@ -193,7 +205,7 @@ impl Session<'_> {
         }
         let world = self.engine.shared.world();
         let devices = self.engine.shared.inventory_for(&world.context.config, [workload]);
-        let grant = grant_of(&world.context.layout, &world.pool(), &devices, workload);
+        let grant = world.masks.annotate(grant_of(&world.context.layout, &world.pool(), &devices, workload));
         drop(world);
         let message = workload.degraded.as_ref().map(|degraded| degraded.reason().to_owned());
         let is_degraded =

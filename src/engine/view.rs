@@ -1,7 +1,9 @@
 //! Turns a record of the ledger into what callers see. Pure.
 
 use crate::cgroup::{Layout, member_values};
-use crate::model::{CpuSet, DeviceGrant, Enforcement, Grant, Inventory, Member, MemberGrant, Workload};
+use crate::model::{
+    CpuSet, DeviceGrant, Enforcement, Grant, Inventory, Isolation, Member, MemberGrant, Workload,
+};
 
 /// `pool` is the shared pool.
 pub(super) fn grant_of(layout: &Layout, pool: &CpuSet, devices: &Inventory, workload: &Workload) -> Grant {
@@ -20,6 +22,12 @@ pub(super) fn grant_of(layout: &Layout, pool: &CpuSet, devices: &Inventory, work
         cgroup: (workload.enforcement == Enforcement::Own).then(|| layout.workload_path(workload)),
         exclusive_cpus: workload.held_cpus(),
         degraded: workload.degraded.as_ref().map(|degraded| degraded.reason().to_owned()),
+        isolation: workload.isolation.map(|method| Isolation {
+            method,
+            cpus: workload.isolated_cpus(),
+            unmoved: Vec::new(),
+            irqbalance: false,
+        }),
         members: workload
             .members
             .iter()

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::context::Context;
+use super::isolation::Masks;
 use crate::cgroup::Hierarchies;
 use crate::host::Host;
 use crate::model::{CpuSet, Error, Id, Inventory, Ledger, Name, Result, Workload};
@@ -14,6 +15,7 @@ const KEPT_WARNINGS: usize = 16;
 pub(super) struct World {
     pub context: Arc<Context>,
     pub ledger: Ledger,
+    pub masks: Arc<Masks>,
     pub generation: u64,
     /// Why the state file lags behind the ledger, if it does.
     pub unsaved: Option<Error>,
@@ -26,6 +28,7 @@ impl World {
         World {
             context: Arc::new(context),
             ledger: Ledger::default(),
+            masks: Arc::default(),
             generation: 0,
             unsaved: None,
             warnings: VecDeque::new(),

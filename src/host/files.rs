@@ -1,6 +1,7 @@
 //! Reads sysfs and procfs files below a host's root. Only a file that does not exist counts as absent.
 
 use std::fmt::Display;
+use std::io::Write;
 use std::path::Path;
 use std::str::FromStr;
 use std::{fs, io};
@@ -41,21 +42,38 @@ impl Host {
 
     /// The numbers N, ascending, for which `directory` has an entry named `prefix` N `suffix`.
     pub(super) fn numbered_entries(&self, directory: &str, prefix: &str, suffix: &str) -> Result<Vec<u64>> {
+        self.numbered(directory, prefix, suffix, MAX_NUMBERED_ENTRIES)
+    }
+
+    pub(super) fn numbered(
+        &self,
+        directory: &str,
+        prefix: &str,
+        suffix: &str,
+        most: usize,
+    ) -> Result<Vec<u64>> {
         let path = self.root.join(directory);
         let mut numbers = Vec::new();
         for entry in unless_absent(&path, fs::read_dir(&path))?.into_iter().flatten() {
             let name = entry.map_err(|cause| unreadable(&path, cause))?.file_name();
             let digits = name.to_str().and_then(|name| name.strip_prefix(prefix)?.strip_suffix(suffix));
             numbers.extend(digits.and_then(|digits| digits.parse::<u64>().ok()));
-            if numbers.len() > MAX_NUMBERED_ENTRIES {
-                return Err(unreadable(
-                    &path,
-                    io::Error::other(format!("it has over {MAX_NUMBERED_ENTRIES} entries")),
-                ));
+            if numbers.len() > most {
+                return Err(unreadable(&path, io::Error::other(format!("it has over {most} entries"))));
             }
         }
         numbers.sort_unstable();
         Ok(numbers)
+    }
+
+    /// Never creates the file.
+    pub(super) fn write(&self, file: &str, text: &str) -> Result<()> {
+        let path = self.root.join(file);
+        let written =
+            fs::File::options().write(true).open(&path).and_then(|mut open| open.write_all(text.as_bytes()));
+        written.map_err(|cause| {
+            Error::io(format_args!("cannot write {} to {}", Quoted(text), shown(&path)), cause)
+        })
     }
 
     pub(super) fn missing(&self, file: &str) -> Error {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Host;
 use super::files::{NODES, parse, parse_online};
-use crate::model::{CpuSet, Error, Machine, Node, NodeIds, NodeSet, PageSize, Result};
+use crate::model::{CpuSet, Error, Machine, Node, NodeIds, NodeSet, PageSize, PoolSize, Result};
 
 const MACHINE_POOLS: &str = "sys/kernel/mm/hugepages";
 
@@ -90,6 +90,14 @@ impl Host {
             sample.reserved.insert(size, reserved.unwrap_or(0));
         }
         Ok(sample)
+    }
+
+    /// Gives the pages that the pool then has. The kernel takes any number, and finds what it can.
+    pub fn set_pool(&self, pool: &PoolSize) -> Result<u64> {
+        let files = self.node_files()?.into_iter().find(|files| files.id == pool.node);
+        let files = files.ok_or_else(|| Error::kernel(format!("node {} has gone offline", pool.node)))?;
+        self.write(&pool_file(&files.pools(), pool.size, "nr_hugepages"), &pool.pages.to_string())?;
+        self.pool_total(&files, pool.size)
     }
 
     /// The files through which the hugepage pools can be resized. Not all of them need exist.

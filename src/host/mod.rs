@@ -1,8 +1,9 @@
-//! Reads the machine from sysfs and procfs.
+//! Reads the machine from sysfs and procfs, and sets its hugepage pools and CPU masks.
 
 mod core_kinds;
 mod cpus;
 mod files;
+mod masks;
 mod memory;
 mod pci;
 mod presence;
@@ -12,6 +13,7 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use self::files::{CPUS, parse_online};
+pub use self::masks::KernelMask;
 pub use self::memory::{HugepagePool, MemorySample};
 pub use self::presence::Presence;
 use crate::model::{CpuSet, Error, Machine, Quoted, Result};

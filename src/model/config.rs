@@ -20,6 +20,7 @@ pub struct Config {
     #[serde(with = "PodsSection")]
     pub pods: PodRules,
     pub devices: Vec<DeviceTable>,
+    pub isolation: super::IsolationConfig,
     pub daemon: DaemonConfig,
     pub limits: LimitsConfig,
     pub confinement: ConfinementConfig,
@@ -85,6 +86,7 @@ impl Config {
             return Err(Error::invalid("cgroup.tree must lie below the root, such as \"/cgpin\""));
         }
         check_range("cgroup.poll-interval-ms", config.cgroup.poll_interval_ms, 10..=86_400_000)?;
+        check_range("isolation.check-interval-ms", config.isolation.check_interval_ms, 10..=86_400_000)?;
         config.cpu.validate()?;
         config.cpu.check_options(&config.policy.cpu_options, config.policy.align)?;
         config.memory.validate()?;

@@ -27,6 +27,23 @@ pub enum EventKind {
     Unknown,
 }
 
+impl EventKind {
+    pub fn word(self) -> &'static str {
+        match self {
+            EventKind::Admitted => "admitted",
+            EventKind::Changed => "changed",
+            EventKind::Released => "released",
+            EventKind::Ended => "ended",
+            EventKind::Degraded => "degraded",
+            EventKind::Repaired => "repaired",
+            EventKind::Reconfigured => "reconfigured",
+            EventKind::Devices => "devices",
+            EventKind::Warning => "warning",
+            EventKind::Unknown => "unknown",
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Event {

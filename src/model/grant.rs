@@ -36,6 +36,8 @@ pub struct Grant {
     /// Why the workload has less than it was granted, if it has.
     #[serde(default, skip_serializing_if = "is_default")]
     pub degraded: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub isolation: Option<super::Isolation>,
     pub members: Vec<MemberGrant>,
 }
 

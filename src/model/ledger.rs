@@ -18,6 +18,7 @@ pub struct Ledger {
     auto_released: BTreeSet<Name>,
     auto_released_holders: BTreeSet<Name>,
     degraded: BTreeSet<Name>,
+    isolated: BTreeSet<Name>,
     /// How many live shared members there are of each `cpusetCpus`; `None` is the whole pool.
     shared_members: HashMap<Option<CpuSet>, usize>,
     /// The cgroups that are bound and not cgpin's own.
@@ -95,6 +96,14 @@ impl Ledger {
         self.degraded.iter().filter_map(|name| self.get(name))
     }
 
+    pub fn isolated(&self) -> impl Iterator<Item = &Arc<Workload>> {
+        self.isolated.iter().filter_map(|name| self.get(name))
+    }
+
+    pub fn islands(&self) -> Vec<super::Island> {
+        self.isolated().flat_map(|workload| workload.islands()).collect()
+    }
+
     /// Each `cpusetCpus` of live shared members (`None` for the whole pool), and how many have it.
     pub fn shared_members(&self) -> impl Iterator<Item = (Option<&CpuSet>, usize)> {
         self.shared_members.iter().map(|(cpus, count)| (cpus.as_ref(), *count))
@@ -127,6 +136,7 @@ impl Ledger {
             (&mut self.followers, follows),
             (&mut self.auto_released, workload.auto_release),
             (&mut self.auto_released_holders, workload.auto_release && holds),
+            (&mut self.isolated, workload.isolation.is_some()),
             (&mut self.degraded, workload.degraded.is_some()),
         ];
         indexes.into_iter().filter_map(|(index, belongs)| belongs.then_some(index))

@@ -27,6 +27,10 @@ pub const MAX_DEVICE_RESOURCES: usize = 256;
 pub const MAX_SOCKET_PATH_BYTES: usize = 107;
 /// The PCI functions of a machine, or any other directory of devices.
 pub const MAX_DIRECTORY_ENTRIES: usize = 65_536;
+/// Hugepage pools in one call, or in the configuration.
+pub const MAX_POOLS: usize = 4096;
+/// The interrupts in `/proc/irq`.
+pub const MAX_INTERRUPTS: usize = 1 << 18;
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
 /// A file of Pods, workloads, machines or scenarios, or a KubeletConfiguration.
 pub const MAX_DOCUMENT_BYTES: usize = 16 << 20;

@@ -72,6 +72,8 @@ pub struct MemoryConfig {
     pub reserved_total: Option<MemoryTotals>,
     /// Admits hugepages that are not pinned whatever the pools hold, as where a scheduler counts them.
     pub overcommit_hugepages: bool,
+    /// The pools that cgpin sizes when this comes into force.
+    pub hugepage_pools: Vec<super::PoolSize>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
@@ -107,6 +109,8 @@ impl MemoryConfig {
     }
 
     pub fn validate(&self) -> Result<()> {
+        super::validate_pools(&self.hugepage_pools)
+            .map_err(|error| Error::invalid(format!("memory.hugepage-pools: {error}")))?;
         let mut seen = std::collections::BTreeSet::new();
         // By kind: the sum over the nodes, and the total that is expected.
         let mut totals = BTreeMap::<MemoryKind, (u64, u64)>::new();

@@ -29,8 +29,9 @@ pub struct Workload {
     pub enforcement: Enforcement,
     #[serde(default, skip_serializing_if = "is_default")]
     pub shared_only: bool,
+    /// Chosen at the admission of a workload that asks to be isolated.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub isolate: bool,
+    pub isolation: Option<super::IsolationMethod>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub auto_release: bool,
     /// Not a grant, but an adopted cgroup whose tasks outlived theirs and follow the shared pool.
@@ -166,7 +167,7 @@ impl Workload {
             labels: spec.labels.clone(),
             enforcement: spec.enforcement.unwrap_or(implied),
             shared_only: spec.shared_only,
-            isolate: spec.isolate,
+            isolation: None,
             auto_release: spec.auto_release,
             leftover: false,
             policy: spec.policy.clone(),

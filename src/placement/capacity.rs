@@ -100,6 +100,8 @@ impl Memory {
             faults
                 .push(format!("memory.reserved names {} of {kind} on node {id}, but {fault}", Bytes(bytes)));
         }
+        let misfit = machine.with_pools(&config.memory.hugepage_pools).err();
+        faults.extend(misfit.map(|error| format!("memory.hugepage-pools: {error}")));
         memory
     }
 

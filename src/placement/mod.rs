@@ -16,6 +16,7 @@ mod mask;
 mod memory;
 mod merge;
 mod pack;
+mod pools;
 mod refit;
 mod request;
 mod search;

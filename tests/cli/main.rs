@@ -6,6 +6,7 @@ mod support;
 mod calls;
 mod devices;
 mod files;
+mod metrics;
 mod signals;
 mod stand_in;
 mod usage;

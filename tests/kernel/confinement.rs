@@ -12,6 +12,8 @@ use crate::support::{guest, view, write};
 
 /// CAP_DAC_OVERRIDE, CAP_KILL and CAP_SYS_NICE.
 const KEPT: &str = "0000000000800022";
+/// The same with CAP_SYS_ADMIN.
+const KEPT_FOR_PARTITIONS: &str = "0000000000a00022";
 
 /// Points the configuration at a file outside the directories that the daemon started with.
 fn link_config_elsewhere(rig: &Rig) -> tempfile::NamedTempFile {
@@ -25,6 +27,11 @@ fn link_config_elsewhere(rig: &Rig) -> tempfile::NamedTempFile {
 fn every_thread_is_confined_and_health_shows_it() {
     let Some(guest) = guest::enter() else { return };
     let mut rig = Rig::new(guest, Way::Served);
+    if fs::exists("/sys/fs/cgroup/cpuset.cpus.isolated").unwrap() {
+        assert_eq!(view::status(rig.daemon().pid(), "CapPrm"), KEPT_FOR_PARTITIONS);
+        write(&rig.config, "isolation.method = 'slices'");
+        rig.restart();
+    }
     for thread in fs::read_dir(format!("/proc/{}/task", rig.daemon().pid())).unwrap() {
         let thread = thread.unwrap().file_name().to_str().unwrap().parse().unwrap();
         let fields = ["CapEff", "CapPrm", "CapBnd", "NoNewPrivs", "Seccomp"];

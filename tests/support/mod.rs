@@ -8,6 +8,7 @@
 pub mod audit;
 pub mod cgroups;
 pub mod guest;
+pub mod isolation;
 pub mod line;
 pub mod probe;
 pub mod process;

@@ -7,6 +7,7 @@
 mod support;
 
 mod host;
+mod isolation;
 mod packages;
 mod tree;
 mod units;

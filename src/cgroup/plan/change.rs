@@ -71,6 +71,11 @@ impl Change {
             unit.give_back(&self.before, &Settings::default());
             self.unit = Some(unit);
         }
+        for knob in [Knob::Exclusive, Knob::Partition] {
+            if self.before.get(knob).is_some() && self.after.get(knob).is_none() {
+                self.after.set(knob, knob.initial(Version::V2));
+            }
+        }
         if self.owner == Owner::Other {
             // Limits that cgpin stops managing stay as they are, but a pin and a mark must go.
             for (knob, undone) in
@@ -96,6 +101,8 @@ impl Change {
     pub(super) fn remaking(&self, mounts: Mounts, mount: MountId) -> Change {
         let mut after = self.before.clone();
         after.retain(|knob| match knob.controller() {
+            // These were cleared before the removal, by steps that have their own undo.
+            _ if knob.is_of_partition() => false,
             Some(controller) => mounts.of(controller) == Some(mount),
             None => self.existing.iter().next() == Some(mount),
         });

@@ -65,7 +65,11 @@ impl Move {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
-    /// First, because it fails while tasks remain, and their CPUs must not be given away then.
+    /// The kernel gives a removed partition's CPUs back only later, and invalidates one that a write
+    /// leaves at odds with its neighbours. So a partition does not exist while its CPUs change.
+    DissolvePartitions,
+    LowerExclusive,
+    /// Early, because it fails while tasks remain, and their CPUs must not be given away then.
     Remove,
     Create,
     RaiseParents,
@@ -74,6 +78,8 @@ enum Phase {
     SwapLeaves,
     RaiseLeaves,
     LowerParents,
+    RaiseExclusive,
+    FormPartitions,
     /// What follows moves or reclaims pages, which no undo brings back.
     MigratePages,
     NarrowParentNodes,
@@ -85,7 +91,11 @@ impl Phase {
     fn runs_bottom_up(self) -> bool {
         matches!(
             self,
-            Phase::Remove | Phase::LowerParents | Phase::NarrowParentNodes | Phase::ShrinkParentMemory
+            Phase::LowerExclusive
+                | Phase::Remove
+                | Phase::LowerParents
+                | Phase::NarrowParentNodes
+                | Phase::ShrinkParentMemory
         )
     }
 }
@@ -124,9 +134,11 @@ impl Planner<'_> {
         }
         self.bandwidth();
         self.memory();
+        self.partition();
         for (knob, old, new) in change.differences() {
             match knob {
-                Knob::Bandwidth | Knob::Burst | Knob::Memory | Knob::Swap => {}
+                Knob::Bandwidth | Knob::Burst | Knob::Memory | Knob::Swap | Knob::Partition => {}
+                Knob::Exclusive => self.exclusive(old, new),
                 Knob::Subtree | Knob::Mark | Knob::Migrate => self.write(Phase::Create, knob, old, new),
                 Knob::Cpus | Knob::Mems => self.cpuset(knob, old, new),
                 _ => self.write(self.phase(new.exceeds(old)), knob, old, new),
@@ -154,7 +166,7 @@ impl Planner<'_> {
         };
         // A new cgroup has no tasks and no children, so nothing can be in the way of its limits.
         let phase = match phase {
-            _ if !self.is_new(knob) || phase == Phase::Create => phase,
+            _ if !self.is_new(knob) || phase == Phase::Create || knob.is_of_partition() => phase,
             _ if self.change.is_parent => Phase::RaiseParents,
             _ => Phase::RaiseLeaves,
         };
@@ -220,6 +232,31 @@ impl Planner<'_> {
             (gains, _) => self.phase(gains),
         };
         self.write(phase, knob, old, new);
+    }
+
+    fn exclusive(&mut self, old: &Value, new: &Value) {
+        let kept = old.overlap(new).unwrap_or(Knob::Exclusive.initial(Version::V2));
+        if kept != *old {
+            self.write(Phase::LowerExclusive, Knob::Exclusive, old, &kept);
+        }
+        if kept != *new {
+            self.write(Phase::RaiseExclusive, Knob::Exclusive, &kept, new);
+        }
+    }
+
+    fn partition(&mut self) {
+        let (change, knob) = (self.change, Knob::Partition);
+        let Some((old, new)) = change.before.get(knob).zip(change.after.get(knob)) else { return };
+        if [Knob::Cpus, Knob::Exclusive, knob].into_iter().all(|each| change.difference(each).is_none()) {
+            return;
+        }
+        let none = knob.initial(Version::V2);
+        if *old != none {
+            self.write(Phase::DissolvePartitions, knob, old, &none);
+        }
+        if *new != none {
+            self.write(Phase::FormPartitions, knob, &none, new);
+        }
     }
 
     /// The burst may never exceed the quota, so it falls before it and rises after it.

@@ -188,7 +188,8 @@ impl Picture<'_> {
         entries.push((BOOT_ISOLATED, "boot-isolated".to_owned(), &self.machine.boot_isolated_cpus));
         entries.push((' ', "offline".to_owned(), &self.machine.offline_cpus));
         for (mark, grant) in &self.owners {
-            entries.push((*mark, format!("{:.40}", grant.name), &grant.exclusive_cpus));
+            let isolated = if grant.isolation.is_some() { " (isolated)" } else { "" };
+            entries.push((*mark, format!("{:.40}{isolated}", grant.name), &grant.exclusive_cpus));
         }
         entries.retain(|(_, _, cpus)| !cpus.is_empty());
         let widest = entries.iter().map(|(_, name, _)| name.len()).max().unwrap_or(0);
@@ -251,6 +252,8 @@ mod tests {
     fn every_cpu_shows_whose_it_is() {
         let (boot_isolated_cpus, offline_cpus) = ("7".parse().unwrap(), "8-9".parse().unwrap());
         let machine = Machine { boot_isolated_cpus, offline_cpus, ..machine(8, 4, 4) };
+        let isolation = json!({"method": "partition", "cpus": "2-3", "unmoved": [], "irqbalance": false});
+        let grant = Grant { isolation: serde_json::from_value(isolation).unwrap(), ..example() };
         let expected = "\
 2 sockets, 2 nodes, 4 cores, 8 CPUs, 8Gi of memory
 
@@ -269,10 +272,10 @@ Socket 1
 # reserved       0
 ~ boot-isolated  7
   offline        8-9
-A db             2-3
+A db (isolated)  2-3
 [ ] is a core with its CPUs
 ";
-        assert_eq!(draw(&machine, Some(&occupancy(&machine, vec![example()])), false), expected);
+        assert_eq!(draw(&machine, Some(&occupancy(&machine, vec![grant])), false), expected);
     }
 
     #[test]

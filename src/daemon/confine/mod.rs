@@ -29,6 +29,7 @@ pub struct Needs<'a> {
     /// If the daemon must remove it.
     pub socket: Option<&'a Path>,
     pub cgroup_mounts: Vec<String>,
+    pub makes_partitions: bool,
 }
 
 #[derive(Debug)]
@@ -43,7 +44,10 @@ pub fn apply(config: &ConfinementConfig, needs: &Needs<'_>) -> Result<Confined> 
     check_single_thread()?;
     nix::sys::prctl::set_no_new_privs().map_err(|errno| Error::io("cannot set no-new-privileges", errno))?;
     let (landlock, pinned) = if config.landlock { files::restrict(needs) } else { ("off", Vec::new()) };
-    let capabilities = keep_capabilities(config.drop_capabilities).map_err(|cause| {
+    // The kernel grants a cpuset partition below an ordinary cgroup to nobody else.
+    let for_partitions = needs.makes_partitions.then_some(Capability::CAP_SYS_ADMIN);
+    let kept: Vec<_> = KEPT_CAPABILITIES.into_iter().chain(for_partitions).collect();
+    let capabilities = keep_capabilities(&kept, config.drop_capabilities).map_err(|cause| {
         Error::kernel(format!("cannot drop capabilities: {cause}; set confinement.drop-capabilities = false"))
     })?;
     let seccomp = config.seccomp
@@ -64,18 +68,16 @@ fn check_single_thread() -> Result<()> {
 }
 
 /// Gives the names of those that remain.
-fn keep_capabilities(drop_others: bool) -> Result<Vec<String>, caps::errors::CapsError> {
+fn keep_capabilities(kept: &[Capability], drop_others: bool) -> Result<Vec<String>, caps::errors::CapsError> {
     let mut held = caps::read(None, CapSet::Permitted)?;
     if drop_others {
         if caps::has_cap(None, CapSet::Effective, Capability::CAP_SETPCAP)? {
             let bounding = caps::read(None, CapSet::Bounding)?;
-            for capability in
-                bounding.into_iter().filter(|capability| !KEPT_CAPABILITIES.contains(capability))
-            {
+            for capability in bounding.into_iter().filter(|capability| !kept.contains(capability)) {
                 caps::drop(None, CapSet::Bounding, capability)?;
             }
         }
-        held.retain(|capability| KEPT_CAPABILITIES.contains(capability));
+        held.retain(|capability| kept.contains(capability));
         // This empties the ambient set too.
         caps::set(None, CapSet::Inheritable, &CapsHashSet::new())?;
         caps::set(None, CapSet::Effective, &held)?;

@@ -1,5 +1,7 @@
 //! From a message to its reply or its job.
 
+use std::time::Instant;
+
 use serde::Deserialize;
 use serde_json::json;
 
@@ -8,7 +10,7 @@ use super::jobs::{Job, Pending};
 use super::link::Link;
 use super::watchers::Watcher;
 use crate::api::wire::{self, Call};
-use crate::api::{Change, INTERFACE, Request};
+use crate::api::{Change, INTERFACE, Query, Request};
 use crate::daemon::{log, rights};
 use crate::model::{Error, LogLevel, Quoted};
 
@@ -54,9 +56,13 @@ impl Server {
             )),
             None => introspect(&call),
             Some(Err(error)) => wire::encode_parse_error(&error),
+            Some(Ok(Request::Query(Query::GetCounters(_)))) => wire::encode_reply(&*self.counters(), false),
             Some(Ok(Request::Query(query))) => {
+                let arrived = Instant::now();
                 let answer = self.view.answer(&query);
-                wire::encode_result(&answer.and_then(|reply| peer.sight(&self.view.config()).of_reply(reply)))
+                let answer = answer.and_then(|reply| peer.sight(&self.view.config()).of_reply(reply));
+                self.count(&call.method, arrived, &answer);
+                wire::encode_result(&answer)
             }
             Some(Ok(Request::Change(change))) => match change.wait() {
                 Ok(wait) => {

@@ -128,6 +128,7 @@ impl Server {
             };
         }
         let outcome = outcome.and_then(|reply| pending.link.peer.sight(&self.view.config()).of_reply(reply));
+        self.count(pending.ticket.change.method(), pending.arrived, &outcome);
         self.reply(pending.link, wire::encode_result(&outcome));
         log_change(&pending.ticket, pending.arrived, &outcome);
     }
@@ -152,7 +153,9 @@ impl Server {
     }
 
     fn reload(&self, backend: &mut dyn Backend, link: Option<Link>) {
+        let started = Instant::now();
         let outcome = backend.reload();
+        self.count("Reload", started, &outcome);
         self.spread(&backend.take_events(), false);
         let peer = link.as_ref().map(|link| link.peer);
         let mut fields: Vec<Field> = match &peer {
@@ -176,6 +179,7 @@ impl Server {
         if events.is_empty() {
             return;
         }
+        events.iter().for_each(|event| self.counters().count_event(event.kind.word()));
         events.iter().for_each(|event| log_event(event, unasked));
         self.publish(events);
         if events
@@ -188,23 +192,17 @@ impl Server {
 }
 
 fn log_event(event: &Event, unasked: bool) {
-    let (level, word) = match event.kind {
-        EventKind::Admitted | EventKind::Changed | EventKind::Released if !unasked => return,
-        EventKind::Admitted => (LogLevel::Info, "admitted"),
-        EventKind::Changed => (LogLevel::Info, "changed"),
-        EventKind::Released => (LogLevel::Info, "released"),
-        EventKind::Ended => (LogLevel::Info, "ended"),
-        EventKind::Reconfigured => (LogLevel::Info, "reconfigured"),
-        EventKind::Devices => (LogLevel::Info, "devices"),
-        EventKind::Degraded => (LogLevel::Warning, "degraded"),
-        EventKind::Repaired => (LogLevel::Warning, "repaired"),
-        EventKind::Warning | EventKind::Unknown => (LogLevel::Warning, "warning"),
+    use EventKind::*;
+    let level = match event.kind {
+        Admitted | Changed | Released if !unasked => return,
+        Admitted | Changed | Released | Ended | Reconfigured | Devices => LogLevel::Info,
+        Degraded | Repaired | Warning | Unknown => LogLevel::Warning,
     };
     let mut fields: Vec<Field> = Vec::new();
     fields.extend(event.name.as_ref().map(|name| ("name", name as _)));
     fields.extend(event.shared_cpus.as_ref().map(|cpus| ("shared_cpus", cpus as _)));
     fields.extend(event.message.as_ref().map(|message| ("message", message as _)));
-    log::write(level, word, &fields);
+    log::write(level, event.kind.word(), &fields);
 }
 
 fn log_change(ticket: &Ticket, arrived: Instant, outcome: &Result<Reply>) {

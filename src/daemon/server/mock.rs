@@ -126,7 +126,7 @@ impl View for Arc<Shared> {
         Ok(match query {
             Query::Get(request) => Err(Error::not_found(format!("no {}", request.name)))?,
             Query::List(_) => ListReply { grants: self.books().grants.values().cloned().collect() }.into(),
-            Query::GetHealth(_) => Health::default().into(),
+            Query::GetHealth(_) | Query::GetCounters(_) => Health::default().into(),
             Query::GetMachine(_) => {
                 let report = json!({
                     "machine": {"cpus": [], "nodes": []}, "cgroups": {"mode": "v2", "controllers": {}}, "tree": "/t",

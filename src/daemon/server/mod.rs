@@ -38,7 +38,7 @@ use super::rights::{Peer, Ticket};
 use super::triggers::{Order, Triggers};
 use super::{log, notify};
 use crate::api::{Query, Reply, wire};
-use crate::model::{Config, Error, Event, LogLevel, Result};
+use crate::model::{Config, Counters, Error, Event, LogLevel, Result};
 
 /// The engine, as far as the server knows it. One thread uses it at a time.
 pub trait Backend: Send {
@@ -92,6 +92,7 @@ pub struct Server {
     /// Never used twice, so a late event of a closed connection finds nothing.
     next_token: AtomicU64,
     hub: Mutex<Hub>,
+    counters: Mutex<Counters>,
 }
 
 /// What the threads share. Nothing blocks while it is locked.
@@ -134,6 +135,7 @@ impl Server {
             watchdog: setup.watchdog,
             view: setup.view,
             seats: Seats::new(setup.max_connections),
+            counters: Mutex::default(),
             next_token: AtomicU64::new(FIRST_LINK),
             hub: Mutex::new(Hub { backend: Some(setup.backend), ..Hub::default() }),
         };
@@ -172,6 +174,16 @@ impl Server {
 
     fn hub(&self) -> MutexGuard<'_, Hub> {
         self.hub.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn counters(&self) -> MutexGuard<'_, Counters> {
+        self.counters.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Before the reply, so that a caller finds its own calls counted.
+    fn count<T>(&self, method: &str, arrived: Instant, outcome: &Result<T>) {
+        let error = outcome.as_ref().err().map(|error| error.kind().name());
+        self.counters().count_call(method.trim_start_matches("io.cgpin."), error, arrived.elapsed());
     }
 
     fn serve(&self) -> Result<()> {

@@ -1,0 +1,119 @@
+//! Isolated cpuset partitions below ordinary cgroups. The kernel grants one only if the cgroup and each
+//! of its ancestors name its CPUs in `cpuset.cpus.exclusive`.
+
+use std::collections::BTreeMap;
+
+use super::{Hierarchies, Knob, Layout, Mounts, Node, Owner, Settings, Value, Version};
+use crate::model::{CgroupPath, CpuSet, Island, IsolationMethod, Result};
+
+const ISOLATED: &str = "isolated";
+
+impl Hierarchies {
+    /// Only the real root has this file, and a partition needs the whole way down from there.
+    pub fn has_partitions(&self) -> Result<bool> {
+        Ok(self.version() == Version::V2
+            && self.read(Mounts::UNIFIED, &CgroupPath::root(), "cpuset.cpus.isolated")?.is_some())
+    }
+}
+
+impl Layout {
+    /// Makes a member's cgroup a partition of `cpus`, or none if all of them are offline.
+    pub(super) fn set_partition(&self, node: &mut Node, cpus: &CpuSet) {
+        let cpus = cpus & &self.online;
+        let state =
+            if cpus.is_empty() { Knob::Partition.initial(Version::V2) } else { Value::Text(ISOLATED.into()) };
+        node.settings.set(Knob::Partition, state);
+        node.settings.set(Knob::Exclusive, Value::Cpus(cpus));
+    }
+
+    /// The cgroups above the partitions' workloads, with the CPUs that each passes down. These have no
+    /// other setting, even where one is also the top of the tree.
+    pub fn partition_ancestors(&self, islands: &[Island]) -> Vec<Node> {
+        let mut passed = BTreeMap::<CgroupPath, CpuSet>::new();
+        for island in islands.iter().filter(|island| island.method == IsolationMethod::Partition) {
+            let above = island.cgroup.lineage().into_iter().rev().skip(1 + usize::from(island.is_own));
+            for path in above.filter(|path| !path.is_root()) {
+                *passed.entry(path).or_default() |= &(&island.cpus & &self.online);
+            }
+        }
+        let node = |(path, cpus)| {
+            let mut settings = Settings::default();
+            settings.set(Knob::Exclusive, Value::Cpus(cpus));
+            let mounts = [Mounts::UNIFIED].into_iter().collect();
+            Node {
+                path,
+                owner: Owner::Other,
+                is_parent: true,
+                is_flexible: false,
+                mounts,
+                settings,
+                unit: None,
+            }
+        };
+        passed.into_iter().map(node).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::cgroup::{Action, Change, Step, plan};
+
+    /// The steps that touch CPUs, make or remove, from one isolated set to another.
+    fn steps(old: Option<&str>, new: Option<&str>) -> Vec<Step> {
+        let layout = Layout::example(Version::V2);
+        let state = |cpus: Option<&str>| {
+            let spec = json!({"name": "w", "members": [{"resources": {"exclusiveCpus": 2}}]});
+            let mut workload = Layout::example_workload(spec, cpus?);
+            workload.isolation = Some(IsolationMethod::Partition);
+            let ancestors = layout.partition_ancestors(&workload.islands().collect::<Vec<_>>());
+            Some([ancestors, layout.nodes(&"0".parse().unwrap(), &workload)].concat())
+        };
+        let mut changes =
+            Change::between(&layout, state(old).unwrap_or_default(), state(new).unwrap_or_default());
+        for change in &mut changes {
+            change
+                .unknown_knobs()
+                .into_iter()
+                .for_each(|knob| change.before.set(knob, knob.initial(Version::V2)));
+        }
+        plan(layout.mounts, &changes)
+    }
+
+    fn lines<'a>(steps: impl IntoIterator<Item = &'a Step>) -> Vec<String> {
+        let line = |step: &Step| match &step.action {
+            Action::Write(knob @ (Knob::Cpus | Knob::Exclusive | Knob::Partition), value) => {
+                Some(format!("{} {knob:?}={}", step.path.file_name(), value.text(Version::V2)))
+            }
+            Action::Write(..) => None,
+            action => Some(format!("{} {action:?}", step.path.file_name())),
+        };
+        steps.into_iter().filter_map(line).collect()
+    }
+
+    #[test]
+    fn a_partition_is_formed_last_from_the_top_down() {
+        let expected = "w-w Create, m-main Create, w-w Cpus=0,2-3, m-main Cpus=2-3, t Exclusive=2-3, \
+                        w-w Exclusive=2-3, m-main Exclusive=2-3, m-main Partition=isolated";
+        assert_eq!(lines(&steps(None, Some("2-3"))).join(", "), expected);
+    }
+
+    #[test]
+    fn a_partition_is_dissolved_while_its_cpus_change() {
+        let expected = "m-main Partition=member, m-main Exclusive=3, w-w Exclusive=3, t Exclusive=3, \
+                        w-w Cpus=0,2-4, m-main Cpus=3-4, w-w Cpus=0,3-4, t Exclusive=3-4, w-w Exclusive=3-4, \
+                        m-main Exclusive=3-4, m-main Partition=isolated";
+        assert_eq!(lines(&steps(Some("2-3"), Some("3-4"))).join(", "), expected);
+        assert_eq!(steps(Some("2-3"), Some("2-3")), []);
+    }
+
+    #[test]
+    fn the_undo_of_a_release_forms_the_partition_as_an_admission_does() {
+        let release = steps(Some("2-3"), None);
+        assert_eq!(lines(&release)[..2], ["m-main Partition=member", "m-main Exclusive="]);
+        let mut undo = lines(release.iter().rev().flat_map(|step| &step.undo));
+        assert_eq!(undo.split_off(4), lines(&steps(None, Some("2-3")))[4..]);
+    }
+}

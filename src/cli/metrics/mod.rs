@@ -1,0 +1,171 @@
+//! `cgpin metrics`. The daemon only counts; the text is made here, in the caller's process.
+
+mod text;
+
+use std::process::ExitCode;
+
+use serde_json::Number;
+
+use self::text::Exposition;
+use super::global::patience;
+use super::{Global, output};
+use crate::model::{
+    Capacity, Counters, DeviceHealth, EventKind, Grant, Health, MachineDevice, MachineReport, PoolSize,
+    Result,
+};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  cgpin metrics
+  cgpin metrics > cgpin.tmp && mv cgpin.tmp cgpin.prom     for node_exporter's textfile collector")]
+pub struct Args {}
+
+impl Args {
+    pub fn run(self, global: &Global) -> Result<ExitCode> {
+        let (client, mut out) = (global.client()?, Exposition::default());
+        let health = client.health(patience())?;
+        engine(&mut out, &health);
+        let report = client.machine(patience())?;
+        pools(&mut out, &report);
+        devices(&mut out, &report.devices);
+        grants(&mut out, &client.list(patience())?);
+        if health.served {
+            counters(&mut out, &client.counters(patience())?);
+        }
+        output::show(global, &out, || out.to_string())
+    }
+}
+
+fn engine(out: &mut Exposition, health: &Health) {
+    let mode = if health.served { "service" } else { "embedded" };
+    out.family("info", "The release and mode of the engine.", |it| {
+        it.add(&[("version", &health.version), ("mode", &mode)], 1);
+    });
+    out.family("healthy", "Whether the kernel holds what was granted.", |it| {
+        it.add(&[], u8::from(health.healthy))
+    });
+    out.family("problems", "The problems that cgpin health lists.", |it| it.add(&[], health.problems.len()));
+    out.family("workloads", "The workloads that have a grant.", |it| it.add(&[], health.workloads));
+}
+
+fn pools(out: &mut Exposition, report: &MachineReport) {
+    let machine = &report.machine;
+    let granted = &report.allocatable_cpus - &report.free_cpus;
+    let sets = [
+        ("reserved", &report.reserved_cpus),
+        ("shared", &report.shared_cpus),
+        ("allocatable", &report.allocatable_cpus),
+        ("free", &report.free_cpus),
+        ("granted", &granted),
+    ];
+    out.family("cpus", "The CPUs of a NUMA node in each pool. The pools overlap.", |it| {
+        for (node, (pool, cpus)) in machine.nodes.iter().flat_map(|node| sets.map(|set| (node.id, set))) {
+            let count = machine.cpus.iter().filter(|cpu| cpu.node == node && cpus.contains(cpu.id)).count();
+            it.add(&[("numa_node", &node), ("pool", &pool)], count);
+        }
+    });
+    let states = |capacity: &Capacity| [("allocatable", capacity.allocatable), ("free", capacity.free)];
+    out.family(
+        "memory_bytes",
+        "The memory of a NUMA node that can be pinned, and what of it is free.",
+        |it| {
+            for books in &report.memory {
+                for (state, bytes) in states(&books.memory) {
+                    it.add(&[("numa_node", &books.node), ("state", &state)], bytes);
+                }
+            }
+        },
+    );
+    out.family("hugepage_bytes", "A hugepage pool, what of it can be granted, and what is free.", |it| {
+        for books in &report.memory {
+            for (&size, capacity) in &books.hugepages {
+                let pages = machine.pages_in(&PoolSize { node: books.node, size, pages: 0 });
+                for (state, bytes) in
+                    [("pool", pages.saturating_mul(size.bytes()))].into_iter().chain(states(capacity))
+                {
+                    it.add(&[("numa_node", &books.node), ("size", &size), ("state", &state)], bytes);
+                }
+            }
+        }
+    });
+}
+
+fn devices(out: &mut Exposition, devices: &[MachineDevice]) {
+    out.family("device_health", "Whether a device is in each state of health.", |it| {
+        for MachineDevice { resource, id, health, held_by, .. } in devices {
+            let holder = held_by.as_ref().map_or("", |name| name.as_str());
+            for state in DeviceHealth::WORDS {
+                let labels: text::Labels<'_> =
+                    &[("resource", resource), ("id", id), ("workload", &holder), ("health", state)];
+                it.add(labels, u8::from(*state == health.word()));
+            }
+        }
+    });
+}
+
+fn grants(out: &mut Exposition, grants: &[Grant]) {
+    let mut each = |name, help, value: fn(&Grant) -> Option<u64>| {
+        out.family(name, help, |it| {
+            for (grant, value) in grants.iter().filter_map(|grant| Some((grant, value(grant)?))) {
+                it.add(&[("workload", &grant.name)], value);
+            }
+        });
+    };
+    each("workload_exclusive_cpus", "The CPUs that a workload holds.", |it| {
+        Some(it.exclusive_cpus.len().into())
+    });
+    each("workload_degraded", "Whether a workload has less than it was granted.", |it| {
+        Some(it.degraded.is_some().into())
+    });
+    each("workload_isolated_cpus", "The CPUs of a workload that the host is kept off.", |it| {
+        Some(it.isolation.as_ref()?.cpus.len().into())
+    });
+    each("workload_unmoved", "The interrupts and groups of tasks that stay on those CPUs.", |it| {
+        it.isolation.as_ref()?.unmoved.len().try_into().ok()
+    });
+    out.family("member_alignment_info", "The strictest alignment policy that a pinned member meets.", |it| {
+        for (grant, member) in
+            grants.iter().flat_map(|grant| grant.members.iter().map(move |each| (grant, each)))
+        {
+            if let Some(alignment) = &member.alignment {
+                it.add(&[("workload", &grant.name), ("member", &member.name), ("alignment", alignment)], 1);
+            }
+        }
+    });
+}
+
+fn seconds(micros: u64) -> Number {
+    Number::from_f64(micros as f64 / 1e6).unwrap_or(0.into())
+}
+
+fn counters(out: &mut Exposition, counters: &Counters) {
+    out.family(
+        "refusals_total",
+        "The calls that were refused or failed, by the name of their error.",
+        |it| {
+            for (method, calls) in &counters.calls {
+                calls
+                    .errors
+                    .iter()
+                    .for_each(|(reason, count)| it.add(&[("method", method), ("reason", reason)], *count));
+            }
+        },
+    );
+    out.family("repairs_total", "The changes by other programs that were undone.", |it| {
+        it.add(&[], counters.events.get(EventKind::Repaired.word()).copied().unwrap_or(0));
+    });
+    out.family("events_total", "The events that watchers were sent.", |it| {
+        counters.events.iter().for_each(|(kind, count)| it.add(&[("kind", kind)], *count));
+    });
+    out.family("call_duration_seconds", "The time from a call's arrival to its reply.", |it| {
+        for (method, calls) in &counters.calls {
+            let buckets = calls.buckets.iter().map(|bucket| (seconds(bucket.time).to_string(), bucket.count));
+            for (bound, count) in buckets.chain([("+Inf".into(), calls.count)]) {
+                it.add_part("_bucket", &[("method", method), ("le", &bound)], count.into());
+            }
+            it.add_part("_sum", &[("method", method)], seconds(calls.time));
+            it.add_part("_count", &[("method", method)], calls.count.into());
+        }
+    });
+}

@@ -1,0 +1,235 @@
+//! The host's masks as a function of the isolated CPUs and the saved originals. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::host::KernelMask;
+use crate::model::{CpuSet, Grant, Island, IsolationMethod, cpus_of};
+
+/// One place that says where something of the host's may run.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum Mask {
+    /// `AllowedCPUs=` of a unit at the top. Blank allows every CPU.
+    Unit(String),
+    Kernel(KernelMask),
+}
+
+impl From<Mask> for String {
+    fn from(mask: Mask) -> String {
+        match mask {
+            Mask::Unit(name) => name,
+            Mask::Kernel(KernelMask::DefaultIrq) => "default".into(),
+            Mask::Kernel(KernelMask::Workqueues) => "workqueues".into(),
+            Mask::Kernel(KernelMask::Irq(irq)) => irq.to_string(),
+        }
+    }
+}
+
+impl From<String> for Mask {
+    fn from(text: String) -> Mask {
+        match (text.as_str(), text.parse()) {
+            ("default", _) => Mask::Kernel(KernelMask::DefaultIrq),
+            ("workqueues", _) => Mask::Kernel(KernelMask::Workqueues),
+            (_, Ok(irq)) => Mask::Kernel(KernelMask::Irq(irq)),
+            _ => Mask::Unit(text),
+        }
+    }
+}
+
+impl Mask {
+    pub fn place(&self) -> String {
+        match self {
+            Mask::Unit(name) => format!("AllowedCPUs of {name}"),
+            Mask::Kernel(mask) => format!("/{}", mask.file()),
+        }
+    }
+}
+
+/// What the masks must come to.
+pub struct Aim<'a> {
+    pub islands: &'a [Island],
+    /// Online or not.
+    pub present: CpuSet,
+    pub online: CpuSet,
+    /// Where a mask goes that has no CPU left.
+    pub shareable: CpuSet,
+}
+
+impl Aim<'_> {
+    /// The CPUs that a mask must not have. A slice keeps those of the members inside it.
+    pub fn forbidden(&self, mask: &Mask) -> CpuSet {
+        let Mask::Unit(name) = mask else { return cpus_of(self.islands) };
+        let is_outside = |island: &&Island| top_of(island) != name;
+        cpus_of(
+            self.islands.iter().filter(|island| island.method == IsolationMethod::Slices).filter(is_outside),
+        )
+    }
+
+    pub fn is_violated(&self, mask: &Mask, held: &CpuSet) -> bool {
+        self.meaning(mask, held).intersects(&self.forbidden(mask))
+    }
+
+    fn meaning<'a>(&'a self, mask: &Mask, cpus: &'a CpuSet) -> &'a CpuSet {
+        if cpus.is_empty() && matches!(mask, Mask::Unit(_)) { &self.present } else { cpus }
+    }
+
+    pub fn wanted(&self, mask: &Mask, original: &CpuSet) -> CpuSet {
+        if !self.is_violated(mask, original) {
+            return original.clone();
+        }
+        let forbidden = self.forbidden(mask);
+        let choices = [self.meaning(mask, original), &self.shareable].map(|cpus| cpus - &forbidden);
+        choices.into_iter().find(|cpus| cpus.intersects(&self.online)).unwrap_or(&self.online - &forbidden)
+    }
+}
+
+/// The name of the cgroup at the top that an island lies in.
+pub fn top_of(island: &Island) -> &str {
+    island.cgroup.as_str().split('/').nth(1).unwrap_or_default()
+}
+
+/// The state file stores this while CPUs are isolated, so its fields are a format.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Masks {
+    /// What each mask that cgpin has narrowed held before.
+    pub originals: BTreeMap<Mask, CpuSet>,
+    /// The masks that were looked at and are not narrowed.
+    pub others: BTreeSet<Mask>,
+    /// The masks that the kernel does not let change.
+    pub fixed: BTreeSet<Mask>,
+    /// What may still run on isolated CPUs, and on which.
+    pub unmoved: Vec<(String, CpuSet)>,
+    pub irqbalance: bool,
+}
+
+impl Masks {
+    /// Saves the original of each mask that is about to be narrowed, and forgets those that are gone.
+    pub fn note(&mut self, held: &BTreeMap<Mask, CpuSet>, aim: &Aim<'_>) {
+        let default = Mask::Kernel(KernelMask::DefaultIrq);
+        let heritage = held.get(&default).zip(self.originals.get(&default).cloned());
+        self.originals.retain(|mask, _| held.contains_key(mask));
+        let seen = std::mem::take(&mut self.others);
+        for (mask, cpus) in held {
+            // An interrupt that came after the default was narrowed would have had the original default.
+            let is_new = matches!(mask, Mask::Kernel(KernelMask::Irq(_))) && !seen.contains(mask);
+            let inherited = heritage.as_ref().filter(|(narrowed, _)| is_new && *narrowed == cpus);
+            let original = inherited.map_or(cpus, |(_, original)| original);
+            if self.originals.contains_key(mask) {
+                continue;
+            } else if original != cpus || aim.is_violated(mask, cpus) {
+                self.originals.insert(mask.clone(), original.clone());
+            } else {
+                self.others.insert(mask.clone());
+            }
+        }
+    }
+
+    /// After the loss of the state: the masks that are not an interrupt's own had the isolated CPUs too.
+    pub fn presume(&mut self, held: &BTreeMap<Mask, CpuSet>, aim: &Aim<'_>) {
+        for (mask, cpus) in held.iter().filter(|(mask, _)| !matches!(mask, Mask::Kernel(KernelMask::Irq(_))))
+        {
+            let original = aim.meaning(mask, cpus) | &aim.forbidden(mask);
+            let is_unset = matches!(mask, Mask::Unit(_)) && aim.present.is_subset(&original);
+            self.originals.entry(mask.clone()).or_insert(if is_unset { CpuSet::new() } else { original });
+        }
+    }
+
+    /// A mask that has its original back is the host's to change again.
+    pub fn give_back(&mut self, mask: &Mask) {
+        self.originals.remove(mask);
+        self.others.insert(mask.clone());
+    }
+
+    /// Adds what could not be moved off a grant's CPUs.
+    pub fn annotate(&self, mut grant: Grant) -> Grant {
+        if let Some(isolation) = &mut grant.isolation {
+            let here = self.unmoved.iter().filter(|(_, cpus)| cpus.intersects(&isolation.cpus));
+            isolation.unmoved = here.map(|(what, _)| what.clone()).collect();
+            isolation.irqbalance = self.irqbalance;
+        }
+        grant
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DEFAULT: Mask = Mask::Kernel(KernelMask::DefaultIrq);
+
+    fn set(list: &str) -> CpuSet {
+        list.parse().unwrap()
+    }
+
+    fn irq(number: u32) -> Mask {
+        Mask::Kernel(KernelMask::Irq(number))
+    }
+
+    fn island(cgroup: &str, cpus: &str) -> Island {
+        Island {
+            cgroup: cgroup.parse().unwrap(),
+            cpus: set(cpus),
+            method: IsolationMethod::Slices,
+            is_own: false,
+        }
+    }
+
+    fn aim(islands: &[Island]) -> Aim<'_> {
+        Aim { islands, present: set("0-7"), online: set("0-7"), shareable: set("0-7") }
+    }
+
+    /// Brings `held` to what isolating `lists` calls for, through the state file's encoding.
+    fn isolate(masks: &mut Masks, held: &mut BTreeMap<Mask, CpuSet>, lists: &[&str]) -> Vec<String> {
+        let islands: Vec<_> = lists.iter().map(|cpus| island("/cgpin.slice/w", cpus)).collect();
+        masks.note(held, &aim(&islands));
+        *masks = serde_json::from_str(&serde_json::to_string(masks).unwrap()).unwrap();
+        for (mask, original) in &masks.originals {
+            held.insert(mask.clone(), aim(&islands).wanted(mask, original));
+        }
+        held.values().map(CpuSet::to_string).collect()
+    }
+
+    #[test]
+    fn masks_follow_the_live_grants_and_return_to_their_originals() {
+        let unit = Mask::Unit("system.slice".into());
+        let mut held = [(unit, ""), (DEFAULT, "0-7"), (irq(1), "1"), (irq(2), "0,2-4,6-7")]
+            .map(|(mask, cpus)| (mask, set(cpus)))
+            .into();
+        let masks = &mut Masks::default();
+        assert_eq!(isolate(masks, &mut held, &["1,5"]), ["0,2-4,6-7"; 4]);
+        assert_eq!(isolate(masks, &mut held, &["1,5", "2,6"]), ["0,3-4,7"; 4]);
+        held.insert(irq(3), set("0,3-4,7"));
+        assert_eq!(
+            isolate(masks, &mut held, &["2,6"]),
+            ["0-1,3-5,7", "0-1,3-5,7", "1", "0,3-4,7", "0-1,3-5,7"]
+        );
+        assert_eq!(isolate(masks, &mut held, &[]), ["", "0-7", "1", "0,2-4,6-7", "0-7"]);
+    }
+
+    #[test]
+    fn a_slice_keeps_the_cpus_of_the_members_inside_it() {
+        let islands = [island("/machine.slice/a.scope", "1"), island("/cgpin.slice/w", "2")];
+        let wanted = |unit: &str| aim(&islands).wanted(&Mask::Unit(unit.into()), &CpuSet::new());
+        assert_eq!([wanted("machine.slice"), wanted("user.slice")], [set("0-1,3-7"), set("0,3-7")]);
+    }
+
+    #[test]
+    fn lost_originals_are_presumed_to_have_had_the_isolated_cpus() {
+        let islands = [island("/cgpin.slice/w", "1")];
+        let mut held = [
+            (Mask::Unit("user.slice".into()), "0,2-7"),
+            (DEFAULT, "0,2-7"),
+            (irq(1), "0,2-7"),
+            (irq(2), "3"),
+        ]
+        .map(|(mask, cpus)| (mask, set(cpus)))
+        .into();
+        let masks = &mut Masks::default();
+        masks.presume(&held, &aim(&islands));
+        isolate(masks, &mut held, &["1"]);
+        assert_eq!(isolate(masks, &mut held, &[]), ["", "0-7", "0-7", "3"]);
+    }
+}

@@ -1,0 +1,43 @@
+//! Whether resized hugepage pools still hold what is granted.
+
+use super::Placer;
+use crate::model::{Bytes, Error, Ledger, MemoryKind, NodeMemory, NodeSet, Result, Supply};
+
+fn room(memory: &[NodeMemory], nodes: &NodeSet, kind: MemoryKind) -> u64 {
+    let free = memory.iter().filter(|node| nodes.contains(node.node)).map(|node| match kind {
+        MemoryKind::Ordinary => node.memory.free,
+        MemoryKind::Huge(size) => node.hugepages.get(&size).map_or(0, |pages| pages.free),
+    });
+    free.fold(0, u64::saturating_add)
+}
+
+impl Placer {
+    /// Refuses `resized`, this machine with other pools, if it has less room than is booked somewhere.
+    /// Bookings that do not fit as it is stand in the way only of a further loss.
+    pub fn check_keeps_bookings(&self, resized: &Placer, ledger: &Ledger, supply: &Supply) -> Result<()> {
+        let [before, after] = [self, resized].map(|placer| placer.node_memory(&Ledger::default(), supply));
+        let (books, all) = (ledger.books(), before.iter().map(|node| node.node).collect::<NodeSet>());
+        let within = |nodes: &NodeSet, kind| {
+            let groups = books.groups.iter().filter(|(others, _)| others.is_subset(nodes));
+            groups.filter_map(|(_, booked)| booked.get(&kind).copied()).fold(0, u64::saturating_add)
+        };
+        let pinned = books
+            .groups
+            .iter()
+            .flat_map(|(nodes, booked)| booked.keys().map(move |kind| (nodes, *kind, within(nodes, *kind))));
+        for (nodes, kind, booked) in
+            pinned.chain(books.hugepages.iter().map(|(kind, bytes)| (&all, *kind, *bytes)))
+        {
+            let left = room(&after, nodes, kind);
+            if left < booked.min(room(&before, nodes, kind)) {
+                return Err(Error::deferred(format!(
+                    "{} of {kind} are granted on nodes {nodes}, and these pools would leave {} for them; \
+                     release or resize workloads first",
+                    Bytes(booked),
+                    Bytes(left)
+                )));
+            }
+        }
+        Ok(())
+    }
+}
