@@ -131,7 +131,8 @@ fn the_deb_from_installation_to_purge() {
         check(verb);
     }
     check_served("after a start through the socket");
-    let upgrade = format!("{DPKG} --install {next}");
+    let program = next.split(' ').find(|file| file.contains("/cgpin_")).unwrap();
+    let upgrade = format!("{DPKG} --install {program}");
     for line in ["systemctl restart cgpind.service", "systemctl kill --signal KILL cgpind.service", &upgrade]
     {
         let before = main_pid("cgpind.service");
@@ -153,8 +154,7 @@ fn the_deb_from_installation_to_purge() {
     assert!(sleeper.is_running());
     assert_pinned(guest, sleeper.pid(), "8-9", 12_345, "after the removal");
 
-    let program = next.split(' ').find(|file| file.contains("/cgpin_")).unwrap();
-    run(&format!("{DPKG} --install {program}"));
+    run(&upgrade);
     assert_eq!(installed("release own --kill")["released"], true);
     run(&format!("{DPKG} --purge cgpin libcgpin1 libcgpin-dev"));
     assert_nothing_is_left(&files);

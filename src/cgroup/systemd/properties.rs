@@ -225,7 +225,8 @@ mod tests {
             }
             wanted(&change, change.unit.as_ref().unwrap(), layout.mounts.version)
         };
-        let (v1, v2) = (Layout::example(Version::V1), Layout::example(Version::V2));
+        let [v1, v2] = [Version::V1, Version::V2]
+            .map(|version| Layout { online: "0-15".parse().unwrap(), ..Layout::example(version) });
         assert_eq!(
             between(&v2, Vec::new(), nodes(&v2, &resources)),
             [(Property::AllowedCpus, Mask(vec![0, 3])), (Property::CpuWeight, Number(100))]

@@ -22,7 +22,7 @@ pub(super) fn kind(unit: &str) -> Option<&'static str> {
 /// Like `systemctl`, this takes a name without a type for a service's.
 fn full_name(given: &str) -> Result<String> {
     let suffix = given.rsplit_once('.').map_or("", |(_, suffix)| suffix);
-    let has_type = kind(given).is_some() || OTHER_KINDS.contains(&suffix);
+    let has_type = KINDS.iter().chain(&OTHER_KINDS).any(|kind| kind.eq_ignore_ascii_case(suffix));
     let name = if has_type { given.to_owned() } else { format!("{given}.service") };
     kind(&name).map(|_| name).ok_or_else(|| {
         Error::invalid(format!(
