@@ -20,8 +20,11 @@ fn refusal(arguments: &str) -> String {
 fn start_confined_daemon() {
     const COPY: &str = "/usr/local/sbin/test-cgpind";
     fs::copy(CGPIND, COPY).unwrap();
-    let unit = include_str!("../../packaging/systemd/cgpind.service.in").lines();
+    // With the drop-in that allows partitions.
+    let unit = include_str!("../../packaging/systemd/cgpind.service.in")
+        .replace("CAP_KILL", "CAP_KILL CAP_SYS_ADMIN");
     let settings = unit
+        .lines()
         .skip_while(|line| !line.starts_with("RuntimeDirectory="))
         .take_while(|line| *line != "[Install]");
     let properties =

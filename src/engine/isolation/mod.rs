@@ -93,6 +93,11 @@ impl Session<'_> {
         if !self.hierarchies().has_partitions()? {
             return Ok(Some("that needs the host's own cgroup v2 hierarchy and Linux 6.8 or later".into()));
         }
+        // Not capget, which the confined daemon cannot call.
+        let status = procfs::process::Process::myself().and_then(|process| process.status());
+        if status.is_ok_and(|status| status.capeff & caps::Capability::CAP_SYS_ADMIN.bitmask() == 0) {
+            return Ok(Some("cgpin lacks CAP_SYS_ADMIN, which cgpind.service has only by a drop-in".into()));
+        }
         let mut taken = CpuSet::new();
         for island in islands {
             if island.cpus.intersects(&taken) {
