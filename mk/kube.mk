@@ -8,16 +8,17 @@ LINTS += lint-kube
 # The crates that both graphs have are compiled once.
 KUBE = --locked --manifest-path kube/Cargo.toml --target-dir $(CARGO_TARGET_DIR)
 KUBE_TESTS ?= .
+KUBE_PROFILE ?= $(PROFILE)
 
 .PHONY: kube install-kube test-kube lint-kube
 
 kube:
-	$(CARGO) build $(KUBE) --profile $(PROFILE)
+	$(CARGO) build $(KUBE) --profile $(KUBE_PROFILE)
 
 install-kube:
-	$(INSTALL) -D -m 755 $(BUILT)/cgpin-kube "$(DESTDIR)$(SBINDIR)/cgpin-kube"
+	$(INSTALL) -D -m 755 $(CARGO_TARGET_DIR)/$(KUBE_PROFILE:dev=debug)/cgpin-kube "$(DESTDIR)$(SBINDIR)/cgpin-kube"
 	$(INSTALL) -D -m 644 packaging/kube/cgpin-kube.8 "$(DESTDIR)$(DATADIR)/man/man8/cgpin-kube.8"
-	$(call install-template,packaging/kube/cgpin-kube.service.in,$(PREFIX)/lib/systemd/system/cgpin-kube.service)
+	$(call install-template,packaging/kube/cgpin-kube.service.in,$(SYSTEMDDIR)/systemd/system/cgpin-kube.service)
 
 test-kube:
 	scripts/check-no-grpc

@@ -30,14 +30,21 @@ install-service:
 	$(INSTALL) -m 644 packaging/systemd/cgpind.socket "$(DESTDIR)$(SYSTEMDDIR)/systemd/system/cgpind.socket"
 	$(INSTALL) -D -m 644 packaging/systemd/sysusers.conf "$(DESTDIR)$(SYSTEMDDIR)/sysusers.d/cgpin.conf"
 
-stage: library manuals
+# $(call list-crates,MANIFEST,PACKAGE)
+define list-crates
+	$(CARGO) tree --manifest-path $(1) --edges normal,no-proc-macro --prefix none --format '{p}: {l}' >$(PACKAGING)/crates
+	mkdir -p $(STAGE)/usr/share/doc/$(2)
+	sed '/^$(2) /d; s/ (\*)$$//' $(PACKAGING)/crates | sort -u >$(STAGE)/usr/share/doc/$(2)/crates.txt
+endef
+
+stage: library manuals kube
 	rm -rf $(STAGE)
-	@$(MAKE) --no-print-directory install-files DESTDIR=$(STAGE) PREFIX=/usr
+	@$(MAKE) --no-print-directory install-files install-kube DESTDIR=$(STAGE) PREFIX=/usr
 	$(INSTALL) -D -m 644 packaging/cgpin.toml $(STAGE)/etc/cgpin/cgpin.toml
 	$(INSTALL) -D -m 755 packaging/retire $(STAGE)/usr/libexec/cgpin/retire
 	$(INSTALL) -D -m 644 -t $(STAGE)/usr/share/doc/cgpin $(wildcard README.md) docs/*.md
-	$(CARGO) tree --edges normal,no-proc-macro --prefix none --format '{p}: {l}' >$(PACKAGING)/crates
-	sed '/^cgpin /d; s/ (\*)$$//' $(PACKAGING)/crates | sort -u >$(STAGE)/usr/share/doc/cgpin/crates.txt
+	$(call list-crates,Cargo.toml,cgpin)
+	$(call list-crates,kube/Cargo.toml,cgpin-kube)
 	chmod -R u=rwX,go=rX $(STAGE)
 
 # $(call build-deb,RELEASE,DIRECTORY)

@@ -39,6 +39,17 @@ Requires:       %{name}-libs%{?_isa} = %{version}-%{release}
 %description devel
 The header and the pkg-config file for building programs that use cgpin.
 
+%package kube
+Summary:        The Kubernetes bridge of cgpin
+Group:          System Environment/Daemons
+Recommends:     %{name}
+Requires(preun): systemd
+Requires(postun): systemd
+
+%description kube
+Connects the daemon of cgpin to a container runtime, to monitoring agents and
+to device drivers.
+
 %install
 cp -a %{stage}/. %{buildroot}
 cd %{buildroot}
@@ -50,8 +61,9 @@ fi
 sed -i 's|^libdir=.*|libdir=%{_libdir}|' .%{_libdir}/pkgconfig/cgpin.pc
 install -D -m 644 -t usr/share/licenses/cgpin %{license_file}
 install -D -m 644 -t usr/share/doc/cgpin-libs-%{version} %{license_file} usr/share/doc/cgpin/crates.txt
+install -m 644 -t usr/share/doc/cgpin-kube %{license_file}
 mkdir -p var/lib/cgpin
-strip --strip-unneeded usr/bin/cgpin usr/sbin/cgpind .%{_libdir}/libcgpin.so.1
+strip --strip-unneeded usr/bin/cgpin usr/sbin/cgpind usr/sbin/cgpin-kube .%{_libdir}/libcgpin.so.1
 gzip -9n usr/share/man/man?/*
 
 # The scriptlets spell out what systemd's macros stand for, so that a host without those can build this.
@@ -80,6 +92,23 @@ if [ -d /run/systemd/system ]; then
         systemctl daemon-reload || :
     else
         systemctl try-restart cgpind.service || :
+    fi
+fi
+
+# No preset turns the bridge on, because kubelet's own managers must be turned off first.
+%preun kube
+if [ "$1" -eq 0 ]; then
+    systemctl --no-reload disable cgpin-kube.service || :
+    if [ -d /run/systemd/system ]; then
+        systemctl stop cgpin-kube.service || :
+    fi
+fi
+
+%postun kube
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload || :
+    if [ "$1" -ne 0 ]; then
+        systemctl try-restart cgpin-kube.service || :
     fi
 fi
 
@@ -115,6 +144,12 @@ fi
 /usr/include/cgpin.h
 %{_libdir}/libcgpin.so
 %{_libdir}/pkgconfig/cgpin.pc
+
+%files kube
+%doc /usr/share/doc/cgpin-kube
+/usr/sbin/cgpin-kube
+/usr/lib/systemd/system/cgpin-kube.service
+/usr/share/man/man8/cgpin-kube.8*
 
 %changelog
 * %{cgpin_date} Cgpin maintainers <maintainers@users.noreply.cgpin.example> - %{version}-%{release}

@@ -75,10 +75,11 @@ fn the_deb_from_installation_to_purge() {
     let Some((first, next)) = packages("", ".deb").zip(packages("next", ".deb")) else { return };
     let guest = host.guest;
     run(&format!("{DPKG} --install {first}"));
-    let files = run("dpkg --listfiles cgpin libcgpin1 libcgpin-dev");
+    let files = run("dpkg --listfiles cgpin cgpin-kube libcgpin1 libcgpin-dev");
     for file in [
         "man1/cgpin-admit.1.gz",
         "man8/cgpind.8.gz",
+        "sbin/cgpin-kube",
         "completions/cgpin",
         "_cgpin",
         "cgpin.fish",
@@ -89,6 +90,10 @@ fn the_deb_from_installation_to_purge() {
     assert_eq!(
         show("cgpind.service", "ActiveState,UnitFileState"),
         "ActiveState=active UnitFileState=enabled"
+    );
+    assert_eq!(
+        show("cgpin-kube.service", "ActiveState,UnitFileState"),
+        "ActiveState=inactive UnitFileState=disabled"
     );
     assert_eq!(run(&format!("stat --format %U:%G:%a {SOCKET}")), "root:cgpin:660");
     assert_eq!(fs::metadata(STATE_DIR).unwrap().mode() & 0o777, 0o711);
@@ -156,7 +161,7 @@ fn the_deb_from_installation_to_purge() {
 
     run(&upgrade);
     assert_eq!(installed("release own --kill")["released"], true);
-    run(&format!("{DPKG} --purge cgpin libcgpin1 libcgpin-dev"));
+    run(&format!("{DPKG} --purge cgpin cgpin-kube libcgpin1 libcgpin-dev"));
     assert_nothing_is_left(&files);
     assert!(!read("/etc/group").contains("cgpin"));
 }
@@ -170,7 +175,7 @@ fn on_v2_the_rpm_follows_presets_and_keeps_workloads_and_configuration() {
     fs::create_dir_all("/run/systemd/system-preset").unwrap();
     write("/run/systemd/system-preset/10-test.preset", "disable cgpind.service\nenable cgpind.socket");
     rpm(&format!("--install --nodeps {packages}"));
-    let (all, state) = ("cgpin cgpin-libs cgpin-devel", "ActiveState,UnitFileState");
+    let (all, state) = ("cgpin cgpin-kube cgpin-libs cgpin-devel", "ActiveState,UnitFileState");
     rpm(&format!("--verify --nodeps {all}"));
     let files = rpm(&format!("--query --list {all}"));
     assert!(
