@@ -184,13 +184,21 @@ fn on_6_12_the_daemon_repairs_outside_writes_and_follows_hotplug() {
     assert_eq!(read(PARTITIONED), cpus);
     assert_masks_avoid(&originals, &cpus);
 
-    // The originals go with the state, and are worked out anew.
+    rig.release("a");
+    assert_eq!(masks(), originals);
+
+    // The originals go with the state. Only the masks that equal the default can be worked out anew.
+    rig.try_admit(isolated("a", "2-3")).unwrap();
     rig.stop();
     fs::remove_dir_all(rig.state.parent().unwrap()).unwrap();
     rig.start();
-    assert_eq!(rig.get("a").isolation.unwrap().cpus.to_string(), cpus);
+    assert_eq!(rig.get("a").isolation.unwrap().cpus.to_string(), "2-3");
     rig.release("a");
-    assert_eq!((read(PARTITIONED), masks()), (String::new(), originals));
+    assert_eq!(read(PARTITIONED), "");
+    for (file, mask) in masks().into_iter().filter(|(file, mask)| *mask != originals[file]) {
+        assert!(originals[&file] != 0xffff && mask & 0b1100 == 0, "{} is {mask:x}", file.display());
+        write(&file, &format!("{:x}", originals[&file]));
+    }
 }
 
 #[test]

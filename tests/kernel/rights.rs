@@ -109,6 +109,7 @@ fn once_a_user_sees_and_changes_only_own_workloads_and_has_none_of_roots_powers(
         ("Admit", json!({"workload": {"name": "b", "isolate": true}})),
         ("Bind", json!({"name": "a", "cgroup": cgroup})),
         ("Reload", json!({})),
+        ("SetHugePages", json!({"pools": [{"node": 0, "size": "2Mi", "pages": 1}]})),
     ] {
         assert_refused(alice.call(method, parameters), PermissionDenied, &["root's alone"]);
     }

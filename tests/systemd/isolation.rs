@@ -31,6 +31,8 @@ fn start_confined_daemon() {
         settings.filter(|line| line.starts_with(char::is_uppercase)).flat_map(|line| ["--property", line]);
     let mut command = Command::new("systemd-run");
     command.args(["--quiet", "--collect", "--unit=test-cgpind", "--service-type=notify"]).args(properties);
+    // Without the socket unit, the daemon gives its socket a group itself.
+    command.arg("--property=SystemCallFilter=@chown");
     assert!(command.arg(COPY).status().unwrap().success());
 }
 
