@@ -6,6 +6,7 @@
 # A file in mk/ may add targets, and append them to TESTS or LINTS.
 
 CARGO ?= cargo
+PROFILE ?= release
 SHARED ?= ../shared
 JOBS ?= 2
 CARGO_TARGET_DIR ?= target

@@ -11,6 +11,8 @@ FFI_GUESTS ?= v2 v1
 FFI = $(abspath $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)/ffi-tests)
 FFI_PREFIX = $(FFI)/stage/opt/cgpin
 FFI_ENV = PKG_CONFIG_LIBDIR=$(FFI_PREFIX)/lib/pkgconfig PKG_CONFIG_SYSROOT_DIR=$(FFI)/stage
+# Go's build cache does not notice that pkg-config's answer has changed, but it does notice these flags.
+FFI_GO = $(FFI_ENV) CGO_LDFLAGS=-L$(FFI_PREFIX)/lib go
 FFI_SHARED = $$($(FFI_ENV) pkg-config --cflags --libs cgpin)
 FFI_STATIC = -static $$($(FFI_ENV) pkg-config --static --cflags --libs cgpin)
 FFI_FLAGS = -O1 -g -Wall -Wextra -Werror -pthread
@@ -58,10 +60,10 @@ $(FFI)/guest/pin-%: ffi-stage
 	@$(CC) $(FFI_FLAGS) -std=c99 -pedantic ffi-tests/examples/pin.c $(ffi-link) -o $@
 
 $(FFI)/guest/go-examples: ffi-stage
-	@$(FFI_ENV) go test -C go -vet=off -c -ldflags -s -o $@
+	@$(FFI_GO) test -C go -vet=off -c -ldflags -s -o $@
 
 $(FFI)/guest/go-%: ffi-stage
-	@$(FFI_ENV) go test -C ffi-tests/go -vet=off -c -tags netgo -o $@ \
+	@$(FFI_GO) test -C ffi-tests/go -vet=off -c -tags netgo -o $@ \
 		-ldflags '-s $(if $(filter static,$*),-extldflags -static)'
 
 lint-header:

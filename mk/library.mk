@@ -3,7 +3,6 @@
 #
 # PROFILE=dev builds in target/debug instead. CARGO_FLAGS=--no-default-features leaves the programs out.
 
-PROFILE ?= release
 CARGO_FLAGS ?=
 RUSTC ?= rustc
 NM ?= nm
