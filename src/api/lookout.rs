@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::poll::PollFlags;
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
@@ -49,7 +49,9 @@ impl Lookout {
             }
             bounds.wait_for(self.timer.as_fd(), PollFlags::POLLIN, "an event")?;
             self.set_timer()?;
-            self.look(bounds)?;
+            // A caller that does not wait has a deadline in the past, by which no look could be made.
+            let deadline = bounds.deadline.map(|deadline| deadline.max(Instant::now() + PERIOD));
+            self.look(Bounds { deadline, ..bounds })?;
         }
     }
 

@@ -44,6 +44,7 @@ macro_rules! changes {
             }
         }
 
+        #[allow(dead_code, reason = "every change has a typed call, and only providers send ReportDevices")]
         impl Client {
             $(pub fn $call(&self, request: &$request, bounds: Bounds<'_>) -> Result<$reply> {
                 self.call(Request::Change(Change::$method(request.clone())), bounds)

@@ -126,7 +126,10 @@ impl Session<'_> {
         let subject = Subject { path: binding.cgroup.clone(), knobs: None };
         // An attachment that is undone leaves CPU use behind, which must not pass for a life that is over.
         if may_end && !member.started && !std::mem::replace(&mut binding.has_past, true) {
-            self.transact(&Revision::of(EventKind::Changed, workload.clone()))?;
+            self.transact(&Revision {
+                is_silent: true,
+                ..Revision::of(EventKind::Changed, workload.clone())
+            })?;
         }
         let mut revision = Revision::asked_by(caller, EventKind::Changed);
         revision.subjects.push(subject);

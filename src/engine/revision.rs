@@ -24,6 +24,8 @@ pub(super) struct Revision {
     /// Who asked for the joins.
     pub caller: Caller,
     pub over_use: OverUse,
+    /// Changes nothing that a grant shows, so watchers are not told.
+    pub is_silent: bool,
 }
 
 /// What to do about a memory limit that would fall under current use.
@@ -75,6 +77,7 @@ impl Revision {
             joins: Vec::new(),
             caller: Caller::default(),
             over_use: OverUse::Refuse,
+            is_silent: false,
         }
     }
 

@@ -179,7 +179,9 @@ impl Session<'_> {
         self.engine.updates.append(&mut impact.updates);
         let mut pool = impact.pool.take();
         for ((_, new), old) in revision.edits.iter().zip(&mut replaced) {
-            if let Some(workload) = new.as_ref().or(old.as_ref()).filter(|_| new != old) {
+            if let Some(workload) =
+                new.as_ref().or(old.as_ref()).filter(|_| new != old && !revision.is_silent)
+            {
                 self.announce_change(revision.kind, workload, &mut pool);
             }
         }

@@ -14,7 +14,9 @@ use std::path::{Path, PathBuf};
 
 use self::files::{CPUS, parse_online};
 pub use self::masks::KernelMask;
-pub use self::memory::{HugepagePool, MemorySample};
+#[cfg(feature = "internals")]
+pub use self::memory::HugepagePool;
+pub use self::memory::MemorySample;
 pub use self::presence::Presence;
 use crate::model::{CpuSet, Error, Machine, Quoted, Result};
 
