@@ -136,13 +136,14 @@ impl Layout {
             false => self.tree_node(path, true, self.online.clone(), self.controllers),
         };
         self.set_protection(&mut top, sums.all);
-        self.set_sums(&mut group, sums.shared_only);
+        let weight = self.weight(Shares::clamped(sums.shared_only.shares));
+        self.set_sums(&mut group, sums.shared_only, weight);
         vec![top, group]
     }
 
-    pub(super) fn set_sums(&self, group: &mut Node, sums: GroupSums) {
+    pub(super) fn set_sums(&self, group: &mut Node, sums: GroupSums, weight: Value) {
         if self.controllers.has(Controller::Cpu) {
-            group.settings.set(Knob::Weight, self.weight(Shares::clamped(sums.shares)));
+            group.settings.set(Knob::Weight, weight);
         }
         self.set_protection(group, sums);
     }

@@ -65,11 +65,49 @@ impl PoolGroup {
         // Without a holder its cpuset is its tasks' own, so it gains CPUs after others lose them, as a leaf does.
         let mut node = layout.tree_node(layout.pool_group_path(), self.has_holder, cpus, layout.controllers);
         node.settings.retain(|knob| knob != Knob::Mems);
-        layout.set_sums(&mut node, self.sums);
         // The curve from shares to weights is not linear, so the weight of the summed shares would be too low.
-        if layout.controllers.has(Controller::Cpu) {
-            node.settings.set(Knob::Weight, Value::number(self.sums.weight.min(*WEIGHTS.end())));
-        }
+        layout.set_sums(&mut node, self.sums, Value::number(self.sums.weight.min(*WEIGHTS.end())));
         node
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::model::TreeSums;
+
+    fn group_of(layout: &Layout, held: &str) -> (PoolGroup, Workload) {
+        let mut workload = Layout::example_workload(json!({"name": "w", "members": [{}]}), "");
+        workload.in_pool_group = true;
+        let sums = TreeSums::of(&workload).pool_group;
+        (layout.pool_group(&"4-7".parse().unwrap(), sums, || held.parse().unwrap()).unwrap(), workload)
+    }
+
+    fn cpus(node: &Node) -> String {
+        match node.settings.get(Knob::Cpus) {
+            Some(Value::Cpus(cpus)) => cpus.to_string(),
+            other => panic!("{other:?} is no cpuset"),
+        }
+    }
+
+    #[test]
+    fn the_group_is_written_as_a_parent_only_while_it_has_a_holder() {
+        let layout = Layout::example(Version::V2);
+        let nodes = ["", "2"].map(|held| group_of(&layout, held).0.node(&layout));
+        assert_eq!(nodes.each_ref().map(|node| node.is_parent), [false, true]);
+        assert_eq!(nodes.each_ref().map(cpus), ["0,4-7", "0,2,4-7"]);
+    }
+
+    #[test]
+    fn a_member_without_cpus_falls_back_on_none_that_are_held() {
+        let layout = Layout::example(Version::V2);
+        let (group, workload) = group_of(&layout, "2");
+        let ceiling: CpuSet = cpus(&group.node(&layout)).parse().unwrap();
+        let nodes = layout.nodes_with(&group.pool, Some(&group), &workload);
+        let effective =
+            nodes.iter().map(|node| (cpus(node).parse::<CpuSet>().unwrap() & &ceiling).to_string());
+        assert_eq!(effective.collect::<Vec<_>>(), ["0,4-7", "4-7"]);
     }
 }

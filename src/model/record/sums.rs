@@ -50,7 +50,7 @@ pub const PROTECTIONS: [Field; 2] = [Field::MemoryReservation, Field::MemoryMin]
 pub struct GroupSums {
     /// Never 0 for a workload.
     pub shares: u64,
-    /// The sum of their weights on v2.
+    /// The sum of their weights on v2. Only the pool group has it.
     pub weight: u64,
     /// The bytes of each of [`PROTECTIONS`].
     pub protection: [u128; 2],
@@ -80,7 +80,8 @@ impl TreeSums {
         };
         let shares = if workload.is_idle() { Some(Shares::clamped(0)) } else { workload.shares() };
         let shares = shares.unwrap_or(Shares::DEFAULT);
-        *group = GroupSums { shares: shares.get(), weight: shares.weight(), ..sums.all };
+        let weight = if is_grouped(workload) { 0 } else { shares.weight() };
+        *group = GroupSums { shares: shares.get(), weight, ..sums.all };
         sums
     }
 

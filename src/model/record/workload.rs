@@ -469,6 +469,16 @@ mod tests {
     }
 
     #[test]
+    fn a_binding_without_a_cpuset_needs_the_second_format() {
+        let mut workload = Workload::from_json(json!({"name": "w", "members": [{"cgroup": "/a"}]})).unwrap();
+        for lacks_cpuset in [false, true] {
+            workload.members[0].binding =
+                Some(Binding { lacks_cpuset, ..Binding::new(Id(1), "/a".parse().unwrap()) });
+            assert_eq!(workload.needs_second_format(), lacks_cpuset);
+        }
+    }
+
+    #[test]
     fn naming_a_cgroup_implies_adoption() {
         let workload = Workload::from_json(json!({"name": "w", "members": [{"cgroup": "/a"}]})).unwrap();
         assert_eq!(workload.enforcement, Enforcement::Adopted);
