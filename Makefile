@@ -58,7 +58,7 @@ test-build:
 	$(UNIT_TESTS) --no-run
 
 # A step for each guest, so that those that need no package can run beside the release build.
-GUESTS := $(shell sed -n '/test-portable/q; s/^\([a-z][^ ]*\) .*/test-guest-\1/p' tests/guest/configurations)
+GUESTS := $(addprefix test-guest-,$(shell tests/guest/run --of-ci))
 .PHONY: $(GUESTS)
 
 test-guests: $(GUESTS)

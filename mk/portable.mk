@@ -4,7 +4,7 @@ SLOW_TESTS += test-portable
 
 PORTABLE = $(abspath $(CARGO_TARGET_DIR))/portable
 RELEASED_COMMIT = 0795e7d6f790038d9d8c8fd2c6857a9403663183
-PORTABLE_GUESTS := $(shell sed -n '1,/test-portable/d; s/^\([a-z][^ ]*\) .*/test-guest-\1/p' tests/guest/configurations)
+PORTABLE_GUESTS := $(filter-out $(GUESTS),$(addprefix test-guest-,$(shell tests/guest/run --names)))
 PORTABLE_TESTS = test-packaged-aarch64 test-source-deb test-source-rpm $(PORTABLE_GUESTS) test-packaged-x86_64 \
 	test-upgrade test-cargo-install
 
