@@ -53,6 +53,9 @@ name-absent-suites = for suite in $(SHARED_SUITES); do \
 # The unit tests run in no guest, so optimising them would only cost minutes.
 UNIT_TESTS = $(CARGO) test --lib --config profile.dev.package.cgpin.opt-level=0
 
+# With an example, the programs have the features of the tests, and are not compiled again.
+TEST_PROGRAMS = $(CARGO) build --bins --example probe
+
 test-build:
 	$(CARGO) build --examples --test '*'
 	$(UNIT_TESTS) --no-run

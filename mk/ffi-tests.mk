@@ -48,7 +48,7 @@ $(FFI_GUESTS:%=test-ffi-guest-%): test-ffi-guest-%: $(FFI_PROGRAMS)
 test-oci-runtimes: $(FFI_GUESTS:%=test-oci-runtimes-%)
 
 $(FFI_GUESTS:%=test-oci-runtimes-%): test-oci-runtimes-%:
-	$(CARGO) build --bin cgpin
+	$(TEST_PROGRAMS)
 	tests/guest/boot --cgroup $* --timeout 1500 --copy /usr/sbin/runc --copy /usr/bin/crun --copy $(CGPIN) -- \
 		ffi-tests/oci-runtimes/compare $(CGPIN)
 

@@ -14,6 +14,6 @@ $(RUNTIMES):
 	tests/runtimes/fetch $@
 
 $(RUNTIME_TESTS): test-runtime-%: $(RUNTIMES)
-	$(CARGO) build --bins
+	$(TEST_PROGRAMS)
 	tests/guest/boot --systemd --kernel 6.12 --timeout 2400 -- \
 		tests/runtimes/$(firstword $(subst -, ,$*)) $(RUNTIMES) $(dir $(CGPIN)) $(word 2,$(subst -, ,$*))
