@@ -66,6 +66,8 @@ type apiServer struct {
 	deleted string
 	// moved is a claim that is allocated on node 0.
 	moved string
+	// deallocated is a claim that exists, and has no allocation.
+	deallocated string
 }
 
 func (a *apiServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -93,7 +95,7 @@ func (a *apiServer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case name == a.deleted:
 		w.WriteHeader(http.StatusNotFound)
 		reply = object{"status": "Failure", "reason": "NotFound", "code": 404}
-	case strings.Contains(r.URL.Path, "/resourceclaims/"):
+	case strings.Contains(r.URL.Path, "/resourceclaims/") && name != a.deallocated:
 		share := object{"request": "r", "driver": "dra.cgpin.io", "pool": "a/numa-1", "device": "numa-1",
 			"consumedCapacity": object{"exclusiveCpus": "2", "memory": "64Mi"}}
 		if name == a.moved {
@@ -149,7 +151,7 @@ func TestTheDriverAdmitsClaimsAndNRIPutsContainersOnThem(t *testing.T) {
 	api.Lock()
 	api.deleted = "cache"
 	api.Unlock()
-	r.plug(args...)
+	bridge = r.plug(args...)
 	await(t, "the members", r.members, "[/r-0 db/app plain/app]")
 	equal(t, "the container after a restart", []any{r.cpu(db).Cpus, effectiveCPUs(db)}, "[4-5 4-5]")
 	other := r.runPod("borrower", burstable, nil)
@@ -174,4 +176,13 @@ func TestTheDriverAdmitsClaimsAndNRIPutsContainersOnThem(t *testing.T) {
 	api.moved = "late"
 	api.Unlock()
 	equal(t, "a claim that moves to a full node", strings.Contains(prepare(t, client, claim("late")).Error, "Deferred"), true)
+
+	equal(t, "another claim", prepare(t, client, claim("spare")).Error, "")
+	equal(t, "the members", r.members(), "[/r-0 borrower/app db/app plain/app]")
+	_ = bridge.stop(syscall.SIGKILL)
+	api.Lock()
+	api.deallocated = "spare"
+	api.Unlock()
+	r.plug(args...)
+	await(t, "the members without the deallocated claim", r.members, "[borrower/app db/app plain/app]")
 }

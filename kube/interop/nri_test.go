@@ -216,6 +216,28 @@ func TestNRIReconcilesOnSynchronize(t *testing.T) {
 	await(t, "members", r.members, "[/main late/app typo/app]")
 }
 
+func TestNRIPutsNoPodIntoAUsersWorkloadOfItsName(t *testing.T) {
+	r := newRuntimeNamed(t, "test", "[users.4001]", "workloads = 2", "memory = 'max'", "millicores = 'max'")
+	running, next := r.runPod("running", guaranteed, nil), newPod("next", guaranteed, nil)
+	app := r.run(running, "app", 2000)
+	must(t, os.Chmod(r.path("api"), 0o666))
+	for _, pod := range []*api.PodSandbox{running, next} {
+		name := "shop:" + pod.Name + ":" + pod.Id[:13]
+		workload := object{"name": name, "members": []object{{"name": "app"}}}
+		must(t, syscall.Seteuid(4001))
+		err := varlink(r.path("api"), "Admit", object{"workload": workload}, nil)
+		must(t, syscall.Seteuid(0))
+		must(t, err)
+		defer r.call("Release", object{"name": name}, nil)
+	}
+	before := r.grants()
+
+	r.plug().awaitLog(t, "event=not-placed")
+	equal(t, "the user's workloads", r.grants(), before)
+	equal(t, "the running container's CPUs", r.cpu(app).Cpus, "")
+	refused(t, r.tryPod(next), "belongs to user 4001")
+}
+
 func TestNRIOutlivesRestartsOfEitherSide(t *testing.T) {
 	r := newRuntime(t)
 	// NRI's Stop leaves a plugin's connection open, unlike the end of a process. So there is a wire to cut.

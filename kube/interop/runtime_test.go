@@ -40,8 +40,8 @@ func newID() string { return fmt.Sprintf("%013x%051x", lastID.Add(1), 0) }
 
 func newRuntime(t *testing.T) *runtime { return newRuntimeNamed(t, "test") }
 
-func newRuntimeNamed(t *testing.T, name string) *runtime {
-	r := &runtime{node: newNode(t), name: name, pods: map[string]*api.PodSandbox{}, containers: map[string]*api.Container{}}
+func newRuntimeNamed(t *testing.T, name string, config ...string) *runtime {
+	r := &runtime{node: newNode(t, config...), name: name, pods: map[string]*api.PodSandbox{}, containers: map[string]*api.Container{}}
 	r.listen()
 	return r
 }

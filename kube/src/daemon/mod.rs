@@ -83,6 +83,11 @@ impl Daemon {
         Ok(grants.into_iter().map(Grant::without_forged_labels).collect())
     }
 
+    /// For a search by name: any user can take the name of a pod or a claim.
+    pub async fn list_of_root(&self) -> Result<Vec<Grant>> {
+        Ok(self.list().await?.into_iter().filter(|grant| grant.owner == 0).collect())
+    }
+
     pub async fn machine(&self) -> Result<Machine> {
         self.call("GetMachine", json!({})).await
     }

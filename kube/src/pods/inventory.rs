@@ -173,7 +173,18 @@ pub struct Setting {
 }
 
 impl Setting {
-    pub fn of(member: &Member) -> Setting {
+    /// From the container's claims, or else from its member of the pod's `grant`.
+    pub fn for_container<'a>(
+        container: &Container,
+        claims: impl IntoIterator<Item = &'a Grant>,
+        grant: &Grant,
+    ) -> Option<Setting> {
+        let setting =
+            Setting::of_claims(claims).or_else(|| grant.member(&container.name).map(Setting::of))?;
+        Some(setting.restoring_quota_of(container))
+    }
+
+    fn of(member: &Member) -> Setting {
         Setting {
             cpus: member.values.cpus.clone(),
             mems: member.pinned_mems.text.clone(),
@@ -183,7 +194,7 @@ impl Setting {
     }
 
     /// With the quota back, if it was lifted for CPUs that the container no longer has.
-    pub fn restoring_quota_of(self, container: &Container) -> Setting {
+    fn restoring_quota_of(self, container: &Container) -> Setting {
         let was_lifted = container.applied.as_ref().is_some_and(|held| held.lifts_quota);
         let is_due = was_lifted && !self.lifts_quota && container.limits.quota > 0;
         Setting { restored_quota: is_due.then_some(container.limits.quota), ..self }
@@ -194,7 +205,7 @@ impl Setting {
     }
 
     /// For a container that runs on all the members of some claims.
-    pub fn of_claims<'a>(claims: impl IntoIterator<Item = &'a Grant>) -> Option<Setting> {
+    fn of_claims<'a>(claims: impl IntoIterator<Item = &'a Grant>) -> Option<Setting> {
         let join = |left: String, right: String| if left == right { left } else { format!("{left},{right}") };
         let members = claims.into_iter().flat_map(|claim| &claim.members);
         members.map(Setting::of).reduce(|all, one| Setting {

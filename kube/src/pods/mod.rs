@@ -119,9 +119,8 @@ impl LockedPods<'_> {
         }
         self.size(&mut grant, &pod, &container).await?;
         self.bind(&mut grant, &claims, &container).await?;
-        let setting = Setting::of_claims(&claims).or_else(|| grant.member(&container.name).map(Setting::of));
-        let setting = setting.ok_or_else(|| Error::other("cgpind's grant lacks the member"))?;
-        let setting = setting.restoring_quota_of(&container);
+        let setting = Setting::for_container(&container, &claims, &grant)
+            .ok_or_else(|| Error::other("cgpind's grant lacks the member"))?;
         container.is_pinned = setting.lifts_quota;
         if let Some(error) = refusal(quota::lift(self.daemon, &container).await)? {
             self.warn_of_pod(&pod, error);
@@ -212,7 +211,7 @@ impl LockedPods<'_> {
     /// Releases the pods that have gone, and places the containers that are not placed. It fails only if the
     /// daemon cannot be reached.
     pub async fn reconcile(&self) -> Result<()> {
-        let grants = self.daemon.list().await?;
+        let grants = self.daemon.list_of_root().await?;
         let mut grants: BTreeMap<_, _> =
             grants.into_iter().map(|grant| (grant.name.clone(), grant)).collect();
         let pods: Vec<Pod> = self.pods.inventory().values().cloned().collect();
@@ -286,16 +285,14 @@ impl LockedPods<'_> {
     /// Compares all grants with what the runtime has, rather than collecting each reply's `updates`, so that
     /// it also finds what other callers changed and what an earlier reply lost.
     pub async fn updates(&self) -> Result<Vec<Update>> {
-        let grants = self.daemon.list().await?;
+        let grants = self.daemon.list_of_root().await?;
         let grants: BTreeMap<_, _> = grants.iter().map(|grant| (grant.name.as_str(), grant)).collect();
         let mut updates = Vec::new();
         for pod in self.pods.inventory().values_mut() {
             let Some(grant) = grants.get(pod.workload_name().as_str()) else { continue };
             for container in pod.containers.values_mut().filter(|container| container.is_live()) {
                 let claims = container.claims.iter().filter_map(|name| grants.get(name.as_str()).copied());
-                let own = || grant.member(&container.name).map(Setting::of);
-                let Some(setting) = Setting::of_claims(claims).or_else(own) else { continue };
-                let setting = setting.restoring_quota_of(container);
+                let Some(setting) = Setting::for_container(container, claims, grant) else { continue };
                 container.is_pinned = setting.lifts_quota;
                 if !container.applied.as_ref().is_some_and(|held| setting.is_met_by(held)) {
                     updates.push(Update { pod: pod.id.clone(), container: container.id.clone(), setting });
