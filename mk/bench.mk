@@ -44,8 +44,8 @@ bench-libraries:
 	$(BENCH_GO) build -C benches/peers/go -o $(BENCH)/opencontainers
 	$(CARGO) build --release --locked --manifest-path benches/peers/rust/Cargo.toml --target-dir $(BENCH)
 
-bench-placement:
-	$(CARGO) build --profile $(PROFILE) --example placement
+bench-placement: linker
+	$(CARGO) build $(PLATFORM_FLAGS) --profile $(PROFILE) --example placement
 
 bench-kubelet:
 	$(BENCH_GO) build -C benches/peers/kubelet -o $(BENCH)/kubelet
