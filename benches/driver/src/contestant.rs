@@ -153,7 +153,11 @@ impl<'a> Contestant<'a> {
 
 impl Bench {
     /// Gives the times in the contestants' order. With `--alone`, only that contestant runs.
-    pub fn race(&self, mut contestants: Vec<Contestant>) -> Result<Vec<Times>> {
+    pub fn race(&self, contestants: Vec<Contestant>) -> Result<Vec<Times>> {
+        self.race_at_least(FEWEST_ROUNDS, contestants)
+    }
+
+    pub fn race_at_least(&self, rounds: usize, mut contestants: Vec<Contestant>) -> Result<Vec<Times>> {
         if let Some(alone) = &self.alone {
             contestants.retain(|contestant| contestant.name.starts_with(alone));
             contestants.truncate(1);
@@ -163,7 +167,7 @@ impl Bench {
         let mut times: Vec<_> =
             contestants.iter().map(|each| Times { name: each.name.clone(), samples: Vec::new() }).collect();
         let (began, count) = (Instant::now(), contestants.len());
-        for round in (0..).take_while(|&round| round < FEWEST_ROUNDS || began.elapsed() < self.duration) {
+        for round in (0..).take_while(|&round| round < rounds || began.elapsed() < self.duration) {
             for turn in (0..count).map(|turn| (turn + round) % count) {
                 let contestant = &mut contestants[turn];
                 times[turn].samples.extend(contestant.perform(contestant.batch)?);

@@ -10,6 +10,10 @@ use crate::setting::INITIAL;
 use crate::trace::count_system_calls;
 use crate::{Bench, Result};
 
+/// A virtual machine's speed changes about as often as a batch of 256 cgroups ends. In a few rounds, one
+/// contestant may get all the quick spells.
+const ROUNDS: usize = 60;
+
 /// Makes c0, c1 and so on with the initial setting.
 pub fn make_cgroups(rig: &Rig, count: usize) -> Result<Vec<String>> {
     let hierarchies = &rig.bench.hierarchies;
@@ -54,7 +58,7 @@ pub fn beside_libraries(bench: &Bench, count: usize) -> Result {
     let what = if count == 1 { "one cgroup".to_owned() } else { format!("{count} cgroups in turn") };
     let mut targets = [Target::Faster; 6];
     targets[..2].fill(Target::Unjudged);
-    bench.report.compare(&format!("Set of {what}, 3 writes"), &bench.race(all)?, &targets);
+    bench.report.compare(&format!("Set of {what}, 3 writes"), &bench.race_at_least(ROUNDS, all)?, &targets);
 
     bench.report.title("system calls of one operation");
     for (index, (name, each)) in calls.iter().enumerate() {
