@@ -37,10 +37,12 @@ static SECTIONS: LazyLock<Vec<Vec<(&str, String)>>> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((kind, edits)) = input.split_first() else { return };
     let kind = usize::from(*kind) % READERS.len();
+    // The first use writes the files, which an input without edits needs too.
+    let section = &SECTIONS[kind];
     let mut changed = Vec::new();
     for edit in edits.split(|byte| *byte == b'|').take(8) {
         let [file, offset, gone, come @ ..] = edit else { continue };
-        let (path, content) = &SECTIONS[kind][usize::from(*file) % SECTIONS[kind].len()];
+        let (path, content) = &section[usize::from(*file) % section.len()];
         let (start, rest) = content.as_bytes().split_at(usize::from(*offset) % content.len());
         let path = scratch().join(path);
         match (gone, come) {
