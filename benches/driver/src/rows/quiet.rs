@@ -28,13 +28,15 @@ fn spin(rounds: u64) {
     (0..rounds).for_each(|round| _ = black_box(round));
 }
 
-/// Prints its process id, and at the end its involuntary switches during the loop.
+/// Prints its process id, and at the end its involuntary switches during the loop. It then waits for the end of its
+/// input, because its exit gives the core back to the noisy threads, which must no longer be counted by then.
 pub fn fixed_loop() -> Result {
     let switches = || getrusage(UsageWho::RUSAGE_SELF).map(|usage| usage.involuntary_context_switches());
     println!("{}", std::process::id());
     let before = switches()?;
     spin(ROUNDS);
     println!("{}", switches()? - before);
+    std::io::stdin().read_line(&mut String::new())?;
     Ok(())
 }
 
@@ -63,7 +65,8 @@ impl Noise {
     /// The noisy threads' time on the loop's core, and the loop's involuntary switches.
     fn measure(&self, prefix: &[&str]) -> Result<(Duration, u64)> {
         let mut command = Command::new(prefix[0]);
-        command.args(&prefix[1..]).arg(std::env::current_exe()?).arg(LOOP).stdout(Stdio::piped());
+        command.args(&prefix[1..]).arg(std::env::current_exe()?).arg(LOOP);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().context(prefix[0])?;
         let mut lines = BufReader::new(child.stdout.take().ok_or("no pipe")?).lines();
         let mut number =
@@ -88,6 +91,7 @@ impl Noise {
             is_done.store(true, Relaxed);
             switches
         });
+        drop(child.stdin.take());
         if !child.wait()?.success() {
             return Err(format!("{} failed", prefix[0]).into());
         }
