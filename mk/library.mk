@@ -36,7 +36,7 @@ $(LIBRARY)/cgpin.o: $(BUILT)/libcgpin.rlib src/ffi/link.rs $(EXPORTS)
 	@mkdir -p $(@D)
 	MAKEFLAGS= $(RUSTC) src/ffi/link.rs --edition 2024 --crate-type staticlib -o $(@D)/whole.a \
 		--extern cgpin=$< -L dependency=$(BUILT)/deps $(TRIPLE:%=--target % -L dependency=$(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)/deps) \
-		$(if $(filter dev,$(PROFILE)),,-C opt-level=3 -C lto -C codegen-units=1) $(RUSTFLAGS)
+		$(if $(filter release,$(PROFILE)),-C opt-level=3 -C lto -C codegen-units=1) $(RUSTFLAGS)
 	sed -n 's/^ *\(cgpin_.*\);$$/\1/p' $(EXPORTS) >$(@D)/exports
 	$(if $(CROSS),$(CROSS)ld,$(LD)) -r --gc-sections --force-group-allocation $$(sed 's/^/--require-defined=/' $(@D)/exports) \
 		$(@D)/whole.a -o $@
