@@ -93,7 +93,11 @@ impl Hierarchies {
 
     pub fn make_with_balancing(&self, cgroup: &str, is_balanced: bool) -> Result {
         if let Some((parent, _)) = cgroup.rsplit_once('/').filter(|_| self.is_v2) {
-            write(self.file(parent, "cgroup.subtree_control"), "+cpu +cpuset")?;
+            let file = self.file(parent, "cgroup.subtree_control");
+            // The kernel walks the whole subtree for each write to this file.
+            if !read(&file)?.starts_with("cpuset cpu") {
+                write(file, "+cpu +cpuset")?;
+            }
         }
         self.directories(cgroup).try_for_each(|path| fs::create_dir(&path).context(path.display()))?;
         if !is_balanced && !self.is_v2 {
@@ -121,6 +125,10 @@ fn copy(from: &Path, to: &Path) -> Result {
     fs::create_dir(to).context(to.display())?;
     for name in COPIED.iter().filter(|name| from.join(name).exists()) {
         let mut text = read(from.join(name))?;
+        // The kernel walks every cpu cgroup for a quota, even for one that changes nothing.
+        if text == read(to.join(name))? {
+            continue;
+        }
         if *name == "cgroup.subtree_control" {
             text = text.split_whitespace().map(|controller| format!("+{controller} ")).collect();
         }

@@ -1,5 +1,6 @@
 //! What a contestant does to cgroups, as strace sees it.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
@@ -41,11 +42,22 @@ pub fn trace(contestant: &mut Contestant, count: usize) -> Result<Vec<Step>> {
     Ok(parse(&strace(contestant, count, &["-y", "-z", "-s", "4096", "-e", CALLS])?))
 }
 
-/// The system calls of an operation, in all threads, on average. Those of an empty turn are left out.
 pub fn count_system_calls(contestant: &mut Contestant, count: usize) -> Result<f64> {
+    count_calls(contestant, count, "trace=all")
+}
+
+/// The fewest of three tries, because a call now and then rewrites the state's log.
+pub fn count_locks_seeks_and_stats(contestant: &mut Contestant, count: usize) -> Result<f64> {
+    (0..3).try_fold(f64::INFINITY, |fewest, _| {
+        Ok(fewest.min(count_calls(contestant, count, "trace=fcntl,flock,lseek,%%stat")?))
+    })
+}
+
+/// The chosen calls of an operation, in all threads, on average. Those of an empty turn are left out.
+fn count_calls(contestant: &mut Contestant, count: usize, chosen: &str) -> Result<f64> {
     let mut calls = |count| -> Result<usize> {
         let is_call = |line: &&str| line.contains('(') && !line.contains("resumed>");
-        Ok(strace(contestant, count, &["-e", "signal=none"])?.lines().filter(is_call).count())
+        Ok(strace(contestant, count, &["-e", "signal=none", "-e", chosen])?.lines().filter(is_call).count())
     };
     Ok(calls(count)?.saturating_sub(calls(0)?) as f64 / count as f64)
 }
@@ -70,39 +82,36 @@ fn strace(contestant: &mut Contestant, count: usize, options: &[&str]) -> Result
 
 fn parse(log: &str) -> Vec<Step> {
     let mut steps: Vec<Step> = Vec::new();
+    // By a file's path, the step of its last write, until that is read back. Other reads are cgpin's own cost.
+    let mut unread = HashMap::new();
     for (call, path, strings) in log.lines().filter_map(split_call) {
         let (parent, file) = path.rsplit_once('/').unwrap_or_default();
         let (cgroup, action) = match (call, &strings[..]) {
-            ("write" | "pwrite64", [value]) => (
-                parent.to_owned(),
-                Action::Write { file: file.to_owned(), value: value.clone(), read_back: None },
-            ),
+            ("write" | "pwrite64", [value]) => {
+                unread.insert(path.to_owned(), steps.len());
+                (
+                    parent.to_owned(),
+                    Action::Write { file: file.to_owned(), value: value.clone(), read_back: None },
+                )
+            }
             ("fsetxattr", [name, value]) => {
                 (path.to_owned(), Action::Attribute { name: name.clone(), value: value.clone() })
             }
             ("mkdirat", [name]) => (format!("{path}/{name}"), Action::Make),
             ("unlinkat", [name]) => (format!("{path}/{name}"), Action::Remove),
             _ => {
-                note_read(&mut steps, parent, file);
+                let written = file.replace("effective_", "").replace(".effective", "");
+                if let Some(index) = unread.remove(&format!("{parent}/{written}"))
+                    && let Action::Write { read_back, .. } = &mut steps[index].action
+                {
+                    *read_back = Some(file.to_owned());
+                }
                 continue;
             }
         };
         steps.push(Step { cgroup, action });
     }
     steps
-}
-
-/// The first read of a file after a write to it is the read-back. Other reads are cgpin's own cost.
-fn note_read(steps: &mut [Step], cgroup: &str, read: &str) {
-    let written = read.replace("effective_", "").replace(".effective", "");
-    let latest =
-        steps.iter_mut().rev().filter(|step| step.cgroup == cgroup).find_map(|step| match &mut step.action {
-            Action::Write { file, read_back, .. } if *file == written => Some(read_back),
-            _ => None,
-        });
-    if let Some(read_back) = latest {
-        read_back.get_or_insert_with(|| read.to_owned());
-    }
 }
 
 /// The name, the descriptor's path and the strings of `12 write(3</sys/fs/cgroup/a/b>, "1", 1) = 1`.

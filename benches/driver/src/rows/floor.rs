@@ -11,7 +11,7 @@ use crate::cgroups::write;
 use crate::contestant::{Contestant, Times, run};
 use crate::report::Target;
 use crate::rig::{Mode, Rig, Whose};
-use crate::trace::{Action, Step, count_writes, trace};
+use crate::trace::{Action, Step, count_locks_seeks_and_stats, count_writes, trace};
 use crate::{Bench, Result};
 
 pub const BATCH: usize = 128;
@@ -39,6 +39,8 @@ pub fn resize(bench: &Bench, mode: Mode, whose: Whose, count: usize, alarm: f64)
         return Err(format!("cgpin made {writes} writes in {cycle} resizes, and each needs {needed}").into());
     }
     floor.prove_resizes(&bench.hierarchies, &theirs)?;
+    let is_counted = mode == Mode::Embedded && whose == Whose::Adopted && count == 1;
+    let other_calls = is_counted.then(|| count_locks_seeks_and_stats(&mut cgpin, cycle)).transpose()?;
 
     let all = [cgpin, floor].map(|each| each.in_batches_of(BATCH)).into();
     let kind = if whose == Whose::Adopted { "adopted cgroup" } else { "workload" };
@@ -49,6 +51,9 @@ pub fn resize(bench: &Bench, mode: Mode, whose: Whose, count: usize, alarm: f64)
     bench.report.compare(&title, &times, &[Target::Goal(goal, alarm)]);
     if mode == Mode::Served {
         judge_tail(bench, &times, TAIL_ALARM);
+    }
+    if let Some(calls) = other_calls {
+        bench.report.judged("fcntl, lseek and stat calls", calls, Target::Goal(5.0, 12.0));
     }
     Ok(())
 }
