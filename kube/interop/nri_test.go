@@ -216,7 +216,7 @@ func TestNRIReconcilesOnSynchronize(t *testing.T) {
 	await(t, "members", r.members, "[/main late/app typo/app]")
 }
 
-func TestNRIPutsNoPodIntoAUsersWorkloadOfItsName(t *testing.T) {
+func TestNRILeavesAUsersWorkloadOfAPodsNameAlone(t *testing.T) {
 	r := newRuntimeNamed(t, "test", "[users.4001]", "workloads = 2", "memory = 'max'", "millicores = 'max'")
 	running, next := r.runPod("running", guaranteed, nil), newPod("next", guaranteed, nil)
 	app := r.run(running, "app", 2000)
@@ -236,6 +236,11 @@ func TestNRIPutsNoPodIntoAUsersWorkloadOfItsName(t *testing.T) {
 	equal(t, "the user's workloads", r.grants(), before)
 	equal(t, "the running container's CPUs", r.cpu(app).Cpus, "")
 	refused(t, r.tryPod(next), "belongs to user 4001")
+
+	r.remove(running, app)
+	equal(t, "the user's workloads after the container's removal", r.grants(), before)
+	r.stopPod(running)
+	equal(t, "the user's workloads after the pod's end", r.grants(), before)
 }
 
 func TestNRIOutlivesRestartsOfEitherSide(t *testing.T) {

@@ -65,11 +65,17 @@ impl Daemon {
 
     /// Fails if a user has taken the name.
     pub async fn get(&self, name: &str) -> Result<Option<Grant>> {
-        match self.grant("Get", json!({"name": name})).await {
-            Err(error) if error.code == Code::NOT_FOUND => Ok(None),
-            Ok(Grant { owner: owner @ 1.., .. }) => {
+        match self.get_of_anyone(name).await? {
+            Some(Grant { owner: owner @ 1.., .. }) => {
                 Err(Error::other(format_args!("the workload {name:?} belongs to user {owner}; release it")))
             }
+            grant => Ok(grant),
+        }
+    }
+
+    async fn get_of_anyone(&self, name: &str) -> Result<Option<Grant>> {
+        match self.grant("Get", json!({"name": name})).await {
+            Err(error) if error.code == Code::NOT_FOUND => Ok(None),
             outcome => outcome.map(Some),
         }
     }
@@ -79,11 +85,10 @@ impl Daemon {
         struct Reply {
             grants: Vec<Grant>,
         }
-        let Reply { grants } = self.call("List", json!({})).await?;
-        Ok(grants.into_iter().map(Grant::without_forged_labels).collect())
+        self.call("List", json!({})).await.map(|reply: Reply| reply.grants)
     }
 
-    /// For a search by name: any user can take the name of a pod or a claim.
+    /// For a search by name or label: any user can give a workload those of a pod or a claim.
     pub async fn list_of_root(&self) -> Result<Vec<Grant>> {
         Ok(self.list().await?.into_iter().filter(|grant| grant.owner == 0).collect())
     }
@@ -119,11 +124,19 @@ impl Daemon {
     }
 
     pub async fn release(&self, name: &str) -> Result<()> {
-        self.call::<IgnoredAny>("Release", json!({"name": name})).await.map(drop)
+        self.call_unless_a_users("Release", name, json!({"name": name})).await
     }
 
     pub async fn remove_member(&self, name: &str, member: &str) -> Result<()> {
-        self.call::<IgnoredAny>("RemoveMember", json!({"name": name, "member": member})).await.map(drop)
+        self.call_unless_a_users("RemoveMember", name, json!({"name": name, "member": member})).await
+    }
+
+    /// A user's workload with the name of a pod or a claim does not end with it.
+    async fn call_unless_a_users(&self, method: &str, name: &str, parameters: Value) -> Result<()> {
+        match self.get_of_anyone(name).await? {
+            Some(Grant { owner: 1.., .. }) => Ok(()),
+            _ => self.call::<IgnoredAny>(method, parameters).await.map(drop),
+        }
     }
 
     /// Wakes after each event of the daemon, and when the daemon is back. It needs [`Daemon::watch`] running.

@@ -28,12 +28,6 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// Any user can give a workload any label, so the bridge's own labels count only on root's.
-    pub fn without_forged_labels(mut self) -> Grant {
-        self.labels.retain(|key, _| self.owner == 0 || ![CLAIM_LABEL, SANDBOX_LABEL].contains(&key.as_str()));
-        self
-    }
-
     pub fn member(&self, name: &str) -> Option<&Member> {
         self.members.iter().find(|member| member.name == name)
     }
@@ -209,22 +203,5 @@ impl TryFrom<String> for IdList {
             Some(ranges) => Ok(IdList { text, ranges }),
             None => Err(Error::invalid(format_args!("{text:?} is no list of ids"))),
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_roots_workload_keeps_the_bridges_labels() {
-        let labels = |owner: u32| {
-            let grant = serde_json::json!({
-                "name": "a", "id": "1", "owner": owner, "sharedOnly": false, "members": [],
-                "labels": {CLAIM_LABEL: "n/c/1", SANDBOX_LABEL: "s", "team": "t"},
-            });
-            Grant::deserialize(grant).unwrap().without_forged_labels().labels.len()
-        };
-        assert_eq!([labels(0), labels(1000)], [3, 1]);
     }
 }

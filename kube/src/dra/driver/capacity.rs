@@ -32,7 +32,8 @@ pub fn devices(machine: &Machine, grants: &[Grant]) -> Vec<Device> {
 fn device(machine: &Machine, grants: &[Grant], memory: &NodeMemory) -> Device {
     let node = memory.node;
     let on_node = |member: &&Member| member.pinned_mems.ids().any(|id| id == node);
-    let claims = grants.iter().filter(|grant| grant.labels.contains_key(CLAIM_LABEL));
+    // Any user can give a workload the label of a claim.
+    let claims = grants.iter().filter(|grant| grant.owner == 0 && grant.labels.contains_key(CLAIM_LABEL));
     let claimed: Vec<_> = claims.flat_map(|grant| &grant.members).filter(on_node).collect();
     let held =
         claimed.iter().flat_map(|member| member.exclusive_cpus.ids().chain(member.idle_siblings.ids()));
@@ -134,6 +135,8 @@ pub mod tests {
         assert_eq!(values(devices(&empty, &[])), ["3 8Mi 1Gi", "4 8Mi 1Gi"]);
         assert_eq!(devices(&used, &[grant(json!({CLAIM_LABEL: "a/b/c"}), "1")]), devices(&empty, &[]));
         assert_eq!(values(devices(&used, &[grant(json!({}), "1")])), ["3 8Mi 1Gi", "2 8Mi 512Mi"]);
+        let of_a_user = Grant { owner: 1000, ..grant(json!({CLAIM_LABEL: "a/b/c"}), "1") };
+        assert_eq!(values(devices(&used, &[of_a_user])), ["3 8Mi 1Gi", "2 8Mi 512Mi"]);
         assert_eq!(values(devices(&used, &[grant(json!({}), "0-1")])), ["3 0 0", "2 0 0"]);
     }
 

@@ -154,7 +154,7 @@ impl Driver {
     }
 
     async fn release_stale_claims(&self) -> Result<()> {
-        for grant in self.daemon.list().await? {
+        for grant in self.daemon.list_of_root().await? {
             let Some(claim) = Claim::of_labels(&grant.labels).filter(|claim| claim.check().is_ok()) else {
                 continue;
             };
