@@ -79,6 +79,26 @@ fn a_daemon_gives_the_cpus_back_without_being_asked() {
 }
 
 #[test]
+fn on_v1_an_ending_is_noticed_while_the_poll_for_oom_kills_never_rests() {
+    let Some(guest) = guest::enter() else { return };
+    let rig = Rig::with_config(guest, Way::Served, "cgroup.poll-interval-ms = 10");
+    rig.admit("shared", json!({}));
+    let shared = rig.sleeper_in("shared");
+    for number in 0..40 {
+        let members = [json!({"resources": {"memory": 16 * MIB}})];
+        let workload = json!({"name": format!("limited-{number}"), "sharedOnly": true, "members": members});
+        rig.try_admit(workload).unwrap();
+    }
+    for _ in 0..3 {
+        rig.try_admit(ending("own", pinned())).unwrap();
+        let process = rig.sleeper_in("own");
+        assert_eq!(view::cpus(shared.pid()), "0-1,4-15");
+        drop(process);
+        wait_until("the pool has every CPU", || view::cpus(shared.pid()) == "0-15");
+    }
+}
+
+#[test]
 fn a_grant_lasts_until_every_member_has_run_and_ended_and_only_if_it_asked() {
     let Some(guest) = guest::enter() else { return };
     for way in [Way::Embedded, Way::Served] {

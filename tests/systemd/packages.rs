@@ -1,7 +1,7 @@
 //! The life of the packages that `make packages-for-tests` builds, from installation to removal.
 
 use std::fs;
-use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -55,6 +55,19 @@ fn start_container(runtime: &str, cpus: &str) -> u32 {
         root.display()
     ));
     read("/run/test-container.pid").parse().unwrap()
+}
+
+/// What the removal's script says when it cannot give the host its settings back. It stops no unit.
+fn retire_while_resizes_fail() -> String {
+    let programs = Path::new("/run/test-programs");
+    fs::create_dir(programs).unwrap();
+    symlink("/bin/true", programs.join("systemctl")).unwrap();
+    let cgpin = programs.join("cgpin");
+    write(&cgpin, "#!/bin/sh\nshift 2\n[ $1 != resize ] && exec /usr/bin/cgpin \"$@\"\n");
+    fs::set_permissions(cgpin, fs::Permissions::from_mode(0o755)).unwrap();
+    let notice = run(&format!("env PATH={}:/usr/bin:/bin /usr/libexec/cgpin/retire", programs.display()));
+    fs::remove_dir_all(programs).unwrap();
+    notice
 }
 
 #[track_caller]
@@ -216,8 +229,11 @@ fn the_deb_from_installation_to_purge() {
         installed("resize own --isolate");
         assert_eq!(view::cpus(1), "0-7,10-15");
     }
+    let notice = retire_while_resizes_fail();
+    assert!(notice.contains("Some may still be isolated") && notice.contains("\n  own\n"), "{notice}");
     let notice = run(&format!("{DPKG} --remove cgpin"));
     assert_eq!(host_masks(), unconfined);
+    assert!(notice.contains("None is isolated"), "{notice}");
     assert!(notice.contains("keep running") && notice.contains("\n  own\n"), "{notice}");
     assert!(sleeper.is_running());
     assert_pinned(guest, sleeper.pid(), "8-9", 12_345, "after the removal");
