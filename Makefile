@@ -5,7 +5,7 @@
 # make test-all  runs those, and then the slow ones
 # make lint      checks formatting and runs the linters
 #
-# A file in mk/ may add targets, and append them to TESTS, SLOW_TESTS or LINTS.
+# A file in mk/ may add targets, and append them to TESTS, RELEASE_TESTS, SLOW_TESTS or LINTS.
 
 CARGO ?= cargo
 PROFILE ?= release
@@ -17,12 +17,18 @@ export PATH := $(TOOLS)/go/usr/lib/go-1.26/bin:$(PATH)
 CGPIN = $(CARGO_TARGET_DIR)/debug/cgpin
 
 # Steps start in this order, JOBS at a time, and a step's output appears when it ends.
-TESTS = test-guests test-unit test-host test-real-machines test-conformance
+TESTS = $(filter-out $(SYSTEMD_GUESTS),$(GUESTS)) test-unit test-host test-real-machines test-conformance
+# Those that need the release build.
+RELEASE_TESTS = $(SYSTEMD_GUESTS)
 SLOW_TESTS =
 LINTS = lint-clippy lint-format lint-shell
 OVERLAP = --no-print-directory --jobs=$(JOBS) --output-sync=target --keep-going
 
-.PHONY: all run tools check test test-all test-build lint $(TESTS) $(LINTS)
+# A step for each guest, so that those that need no package can run beside the release build.
+GUESTS := $(addprefix test-guest-,$(shell tests/guest/run --of-ci))
+SYSTEMD_GUESTS = $(filter test-guest-systemd-%,$(GUESTS))
+
+.PHONY: all run tools check test test-all test-build test-guests release-tests lint $(GUESTS) $(TESTS) $(LINTS)
 
 all:
 	$(CARGO) build --release --bins
@@ -39,7 +45,13 @@ check:
 
 test: tools
 	@$(MAKE) --no-print-directory test-build
-	@$(MAKE) $(OVERLAP) $(TESTS); status=$$?; $(name-absent-suites); exit $$status
+	@$(MAKE) $(OVERLAP) release-tests $(TESTS); status=$$?; $(name-absent-suites); exit $$status
+
+# Make returns to a step that waits for another only once it has started all the rest. In a make of
+# their own, which shares the JOBS, the longest guest does not end up last and alone.
+release-tests:
+	@$(MAKE) packages-for-tests
+	@$(MAKE) --assume-old=packages-for-tests $(RELEASE_TESTS)
 
 # One after the other, because each of them runs JOBS steps at a time.
 test-all:
@@ -50,19 +62,16 @@ SHARED_SUITES = real-machines conformance
 name-absent-suites = for suite in $(SHARED_SUITES); do \
 	[ -d $(SHARED)/$$suite ] || echo "NOT RUN: test-$$suite, because there is no $(SHARED)/$$suite"; done
 
-# The unit tests run in no guest, so optimising them would only cost minutes.
-UNIT_TESTS = $(CARGO) test --lib --config profile.dev.package.cgpin.opt-level=0
+# The unit tests run in no guest, so optimising them would only cost minutes. Unlike `cargo test --config`,
+# this leaves the library as it is, which they depend on for its features.
+BUILD_UNIT_TESTS = $(CARGO) rustc --lib --profile test --message-format json-render-diagnostics -- -C opt-level=0
 
 # With an example, the programs have the features of the tests, and are not compiled again.
 TEST_PROGRAMS = $(CARGO) build --bins --example probe
 
 test-build:
 	$(CARGO) build --examples --test '*'
-	$(UNIT_TESTS) --no-run
-
-# A step for each guest, so that those that need no package can run beside the release build.
-GUESTS := $(addprefix test-guest-,$(shell tests/guest/run --of-ci))
-.PHONY: $(GUESTS)
+	$(BUILD_UNIT_TESTS) >/dev/null
 
 test-guests: $(GUESTS)
 
@@ -70,7 +79,7 @@ $(GUESTS): test-guest-%:
 	tests/guest/run $*
 
 test-unit:
-	$(UNIT_TESTS)
+	built=$$($(BUILD_UNIT_TESTS)) && "$$(printf '%s\n' "$$built" | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')"
 
 test-host:
 	targets=$$(scripts/host-test-targets) && $(CARGO) test --no-fail-fast $$targets

@@ -5,8 +5,7 @@
 #
 # FFI_GUESTS=v2 FFI_STEPS=oci chooses guests, and steps of ffi-tests/in-guest.
 
-# First, because the release build behind it is the longest chain of all.
-TESTS := test-ffi $(TESTS)
+RELEASE_TESTS += test-ffi
 SLOW_TESTS += test-oci-runtimes
 LINTS += lint-header lint-go
 

@@ -115,9 +115,9 @@ packages-for-tests: deb rpm
 	cp $(DIST)/*cgpin*_$(VERSION)-$(RELEASE)_$(DEB_ARCH).deb $(DIST)/cgpin*-$(VERSION)-$(RELEASE).$(ARCH).rpm $(TEST_PACKAGES)
 	$(call build-deb,$(RELEASE).1,$(TEST_PACKAGES)/next)
 
-$(filter test-guest-systemd-%,$(GUESTS)): packages-for-tests
+$(SYSTEMD_GUESTS): packages-for-tests
 
-TESTS += test-packages
+RELEASE_TESTS += test-packages
 
 test-packages: packages-for-tests
 	lintian --fail-on error $(TEST_PACKAGES)/*.deb

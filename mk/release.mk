@@ -1,4 +1,4 @@
-TESTS += test-release
+RELEASE_TESTS += test-release
 .PHONY: test-release
 
 test-release: library test-build

@@ -131,7 +131,7 @@ fn once_a_deferred_change_waits_for_room_until_its_deadline() {
 }
 
 #[test]
-fn once_a_waiting_admission_fails_when_its_process_has_ended() {
+fn slow_a_waiting_admission_fails_when_its_process_has_ended() {
     let Some(guest) = guest::enter() else { return };
     let rig = Rig::with_config(guest, Way::Served, "daemon.log-level = 'debug'");
     rig.admit("holder", json!({"exclusiveCpus": 10}));
