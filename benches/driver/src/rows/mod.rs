@@ -16,7 +16,7 @@ use crate::{Bench, Result};
 
 pub type Row = (&'static str, fn(&Bench) -> Result);
 
-/// Making its cgroups takes an emulated guest too long for every run.
+/// It takes an emulated guest too long for every run.
 const ON_REQUEST: &str = "v2-10000";
 const CROWD_GUEST: &[&str] = &["--kernel", "6.12", "--shape", "1x2x1", "--memory", "12"];
 
