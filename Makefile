@@ -28,7 +28,7 @@ OVERLAP = --no-print-directory --jobs=$(JOBS) --output-sync=target --keep-going
 GUESTS := $(addprefix test-guest-,$(shell tests/guest/run --of-ci))
 SYSTEMD_GUESTS = $(filter test-guest-systemd-%,$(GUESTS))
 
-.PHONY: all run tools check test test-all test-build test-guests release-tests lint $(GUESTS) $(TESTS) $(LINTS)
+.PHONY: all run tools check test test-all test-build test-with-release lint $(GUESTS) $(TESTS) $(LINTS)
 
 all:
 	$(CARGO) build --release --bins
@@ -45,11 +45,11 @@ check:
 
 test: tools
 	@$(MAKE) --no-print-directory test-build
-	@$(MAKE) $(OVERLAP) release-tests $(TESTS); status=$$?; $(name-absent-suites); exit $$status
+	@$(MAKE) $(OVERLAP) test-with-release $(TESTS); status=$$?; $(name-absent-suites); exit $$status
 
 # Make returns to a step that waits for another only once it has started all the rest. In a make of
 # their own, which shares the JOBS, the longest guest does not end up last and alone.
-release-tests:
+test-with-release:
 	@$(MAKE) packages-for-tests
 	@$(MAKE) --assume-old=packages-for-tests $(RELEASE_TESTS)
 
@@ -72,8 +72,6 @@ TEST_PROGRAMS = $(CARGO) build --bins --example probe
 test-build:
 	$(CARGO) build --examples --test '*'
 	$(BUILD_UNIT_TESTS) >/dev/null
-
-test-guests: $(GUESTS)
 
 $(GUESTS): test-guest-%:
 	tests/guest/run $*

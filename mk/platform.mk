@@ -5,7 +5,7 @@
 
 ARCH ?= $(shell uname -m)
 ifeq ($(origin GLIBC),undefined)
-PACKAGING_GOALS = deb rpm stage packages-for-tests $(if $(shell command -v micromamba),test test-% release release-tests)
+PACKAGING_GOALS = deb rpm stage packages-for-tests $(if $(shell command -v micromamba),test test-% release)
 GLIBC := $(if $(filter $(PACKAGING_GOALS),$(MAKECMDGOALS))$(filter-out $(shell uname -m),$(ARCH)),2.28,host)
 endif
 export GLIBC
